@@ -4,16 +4,22 @@
 #include <cstdlib>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "isa.h"
 #include "pages.h"
 #include "positions.h"
+#include "tasks.h"
 
 namespace qknorm {
 namespace {
 
 // Below this many elements each, waking another thread costs more than it saves.
-constexpr int64_t kElementsPerTask = 24 << 10;
+constexpr int64_t kElementsPerWorker = 24 << 10;
+// Tasks are small, so that workers finish together, but not so small that starting one counts.
+constexpr int64_t kElementsPerTask = 64 << 10, kTasksPerWorker = 64;
+// Each task's sums of weight gradients must be cleared, kept and added up.
+constexpr int64_t kElementsPerSumByte = 32, kSumBytes = 512 << 10;
 // Smaller results are worth keeping in the cache for whatever reads them next. The backward pass
 // reads twice as much, and so fills the cache at half this size.
 constexpr int64_t kStreamingBytes = 8 << 20;
@@ -21,7 +27,8 @@ constexpr int64_t kStreamingBytes = 8 << 20;
 constexpr int64_t kRunTokens = 16, kLongestRunHead = 512;
 constexpr int64_t kCacheLine = 64;
 
-int64_t round_up(int64_t n, int64_t multiple) { return (n + multiple - 1) / multiple * multiple; }
+int64_t divide_up(int64_t n, int64_t by) { return (n + by - 1) / by; }
+int64_t round_up(int64_t n, int64_t multiple) { return divide_up(n, multiple) * multiple; }
 
 void insert_axis(Array& array, int axis) {
   for (int i = array.axes++; i > axis; --i) {
@@ -107,56 +114,91 @@ int64_t heads_of(const Side& side) { return side.x.present ? side.x.shape[side.x
 
 // In a transposed [B, H, T, d] input a token's heads lie far apart, often by a power of two, where
 // they compete for one set of the cache. Taking a few tokens of one head reads memory in order.
-int64_t run_length(const Plan& plan) {
+bool goes_by_head(const Plan& plan) {
   const int heads = plan.token_axes;
   bool transposed = false;
   for (const Side& side : plan.call.sides) {
     if (!side.x.present) continue;
     for (const Array* array : {&side.x, &side.out, &side.dy}) {
-      if (array->present && array->strides[heads + 1] != array->item_size) return 1;
+      if (array->present && array->strides[heads + 1] != array->item_size) return false;
     }
     transposed |=
         heads_of(side) > 1 && std::abs(side.x.strides[heads - 1]) < std::abs(side.x.strides[heads]);
   }
-  const bool fits = plan.slots <= kLongestRunHead && plan.token_shape[heads - 1] >= kRunTokens;
-  return transposed && fits && !plan.call.settings.whole_projection ? kRunTokens : 1;
+  const bool fits = plan.run == kRunTokens && plan.token_shape[heads - 1] >= kRunTokens;
+  return transposed && fits && !plan.call.settings.whole_projection;
 }
 
-Scratch lay_out(const Plan& plan) {
-  // Sizes are added in floating point: a broadcast input can claim more than any memory holds.
-  double size = 0;
-  const auto take = [&](double rows, int64_t row_length, int item_size) {
-    const double start = size, bytes = rows * row_length * item_size;
-    if (start + bytes > 0x1p46) throw std::bad_alloc();
-    size += round_up(int64_t(bytes), kCacheLine);
-    return int64_t(start);
+// Hands out offsets, each on a cache line of its own.
+class Offsets {
+ public:
+  int64_t take(double rows, int64_t row_length, int item_size) {
+    // Sizes are taken in floating point: a broadcast input can claim more than any memory holds.
+    const double bytes = rows * row_length * item_size;
+    if (size_ + bytes > 0x1p46) throw std::bad_alloc();
+    return std::exchange(size_, size_ + round_up(int64_t(bytes), kCacheLine));
+  }
+  int64_t size() const { return size_; }
+
+ private:
+  int64_t size_ = 0;
+};
+
+int64_t rows_of(const Array& parameter) { return parameter.present ? parameter.shape[0] : 0; }
+
+Scratch lay_out_scratch(const Plan& plan) {
+  Offsets offsets;
+  const int real = plan.dtype == DType::f64 ? 8 : 4, recent = plan.call.backward ? real : 0;
+  const auto table = [&](int64_t rows, int item_size) {
+    return offsets.take(rows, plan.slots, item_size);
   };
-  const int real = plan.dtype == DType::f64 ? 8 : 4;
-  const auto table = [&](const Array& parameter, int item_size) {
-    return take(parameter.present ? parameter.shape[0] : 1, plan.slots, item_size);
-  };
-  const int recent = plan.call.backward ? real : 0, sum = plan.call.backward ? 8 : 0;
   Scratch scratch;
+  scratch.share = offsets.take(1, kCacheLine, 1);
   int64_t heads = 0;
   int item_size = 0;
   for (int which : {0, 1}) {
     const Side& side = plan.call.sides[which];
-    scratch.sides[which] = {table(side.weight, real),   table(side.bias, real),
-                            table(side.weight, recent), table(side.bias, recent),
-                            table(side.weight, sum),    table(side.bias, sum)};
+    const int64_t weights = std::max<int64_t>(1, rows_of(side.weight));
+    const int64_t biases = std::max<int64_t>(1, rows_of(side.bias));
+    scratch.sides[which] = {table(weights, real), table(biases, real), table(weights, recent),
+                            table(biases, recent)};
     heads = std::max(heads, heads_of(side));
     item_size = std::max(item_size, side.x.item_size);
   }
-  scratch.angles = take(plan.run, plan.slots, real);
-  for (int64_t* row : {&scratch.live, &scratch.row}) *row = take(1, plan.slots, real);
-  scratch.angle_parts =
-      take(plan.call.positions.present ? 1 + kFinePositions : 0, plan.slots, real);
+  scratch.angles = table(plan.call.settings.rotary_dim ? plan.run : 0, real);
+  for (int64_t* row : {&scratch.live, &scratch.row}) *row = table(1, real);
+  scratch.angle_parts = table(plan.call.positions.present ? 1 + kFinePositions : 0, real);
   // Most calls never touch these, and so never pay for their pages.
   for (int64_t* token : {&scratch.x, &scratch.dy, &scratch.out, &scratch.rescaled}) {
-    *token = take(heads, plan.head_dim, item_size);
+    *token = offsets.take(heads, plan.head_dim, item_size);
   }
-  scratch.size = int64_t(size);
+  scratch.size = offsets.size();
   return scratch;
+}
+
+GradientSums lay_out_sums(const Plan& plan) {
+  Offsets offsets;
+  GradientSums sums;
+  for (int which : {0, 1}) {
+    const Side& side = plan.call.sides[which];
+    sums.sides[which] = {offsets.take(rows_of(side.dweight), plan.slots, sizeof(double)),
+                         offsets.take(rows_of(side.dbias), plan.slots, sizeof(double))};
+  }
+  sums.size = offsets.size();
+  return sums;
+}
+
+void cut_into_tasks(Plan& plan, int64_t elements, int max_threads) {
+  const int64_t workers = std::max<int64_t>(
+      1, std::min<int64_t>({max_threads, plan.tokens, elements / kElementsPerWorker}));
+  const int64_t smallest = std::max(kElementsPerTask, kElementsPerSumByte * plan.sums.size);
+  const int64_t tasks = std::min({elements / smallest, workers * kTasksPerWorker,
+                                  kSumBytes / (1 + plan.sums.size), plan.tokens / plan.run});
+  const bool shared = workers > 1 && tasks >= 4 * workers;
+  plan.workers = int(workers);
+  plan.task_tokens =
+      shared ? round_up(divide_up(plan.tokens, tasks), plan.run) : divide_up(plan.tokens, workers);
+  plan.tasks = int(shared ? divide_up(plan.tokens, plan.task_tokens) : workers);
 }
 
 // Streaming needs every store to fill its cache line, and gains nothing on lines just read.
@@ -184,16 +226,19 @@ void Job::prepare(int max_threads, bool fresh) {
   const int64_t elements = per_head * (heads_of(call.sides[0]) + heads_of(call.sides[1]));
   bytes_ = elements * (plan_.dtype == DType::f64 ? 8 : plan_.dtype == DType::f32 ? 4 : 2);
   if (elements == 0) plan_.tokens = 0;
-  plan_.tasks = int(std::max<int64_t>(
-      1, std::min<int64_t>({max_threads, plan_.tokens, elements / kElementsPerTask})));
 
   const int64_t rotated = call.settings.rotary_dim;
   plan_.slots = round_up(rotated, kWidestStep) + round_up(plan_.head_dim - rotated, kWidestStep);
-  plan_.run = run_length(plan_);
-  plan_.scratch = lay_out(plan_);
-  memory_.reset(new char[plan_.tasks * plan_.scratch.size + kCacheLine]);
+  plan_.run = rotated && plan_.slots > kLongestRunHead ? 1 : kRunTokens;
+  plan_.by_head = goes_by_head(plan_);
+  plan_.scratch = lay_out_scratch(plan_);
+  plan_.sums = lay_out_sums(plan_);
+  cut_into_tasks(plan_, elements, max_threads);
+  memory_.reset(
+      new char[plan_.workers * plan_.scratch.size + plan_.tasks * plan_.sums.size + kCacheLine]);
   plan_.memory = memory_.get() + (-reinterpret_cast<std::uintptr_t>(memory_.get()) % kCacheLine);
   kernel_ = &selected_kernel();
+  deal_tasks(plan_);
 
   for (int which : {0, 1}) {
     const Side& side = call.sides[which];

@@ -18,9 +18,9 @@ class Job {
   // fail does so here, before anything is written: std::invalid_argument or std::bad_alloc.
   void prepare(int max_threads, bool fresh);
 
-  // Run each task once, in any order and on any threads, and then finish.
-  int tasks() const { return plan_.tasks; }
-  void run(int task) const { kernel_->run(plan_, task); }
+  // Run each worker once, in any order and on any threads, and then finish.
+  int workers() const { return plan_.workers; }
+  void run(int worker) const { kernel_->run(plan_, worker); }
   void finish() const {
     if (plan_.call.backward) kernel_->finish(plan_);
   }

@@ -1,7 +1,7 @@
 // What a kernel is handed: a call in one standard form, cut into tasks, with its working memory.
 //
-// Kernels are compiled with different instruction sets, so this header holds data alone. An inline
-// function shared between them could be linked in its AVX-512 form and run on any CPU.
+// Kernels are compiled with different instruction sets, so this header defines no function. An
+// inline one shared between them could be linked in its AVX-512 form and run on any CPU.
 #pragma once
 
 #include "call.h"
@@ -22,17 +22,26 @@ struct Frequencies {
   const float* remainder;       // what `coarse` lost, in its units
 };
 
-// Byte offsets into a task's working memory.
+// Byte offsets into a worker's memory.
 struct Scratch {
   struct PerSide {
-    int64_t weight, bias;            // multipliers and biases, times the query scale
-    int64_t dweight, dbias;          // gradients of the last few tokens
-    int64_t dweight_sum, dbias_sum;  // gradients of the whole task, in float64
+    int64_t weight, bias;    // multipliers and biases, times the query scale
+    int64_t dweight, dbias;  // gradients of the last few tokens
   } sides[2];
+  int64_t share;  // the tasks that the worker has left
   int64_t angles, angle_parts, live;
   int64_t row;         // a contiguous copy of a strided weight or table
   int64_t x, dy, out;  // contiguous copies of a token's strided heads
   int64_t rescaled;    // heads whose squares left the floating-point range
+  int64_t size;
+};
+
+// Byte offsets into a task's sums of weight gradients, in float64. They belong to the task, so that
+// the result is the same whichever worker takes it.
+struct GradientSums {
+  struct PerSide {
+    int64_t dweight, dbias;
+  } sides[2];
   int64_t size;
 };
 
@@ -44,16 +53,19 @@ struct Plan {
   int64_t token_shape[kMaxAxes];
   int64_t tokens, head_dim;
   int64_t slots;  // the length of one head's row in a table
-  int64_t run;    // how many neighbouring tokens are taken together, head by head
-  int tasks;
-  bool stream[2];  // whether a side's results go past the cache
+  int64_t run;    // how many neighbouring tokens are taken together
+  bool by_head;   // whether those are taken one head after another
+  int workers, tasks;
+  int64_t task_tokens;  // of each task but the last
+  bool stream[2];       // whether a side's results go past the cache
   Frequencies frequencies;
   Scratch scratch;
-  char* memory;  // `scratch.size` bytes for each task
+  GradientSums sums;
+  char* memory;  // `scratch.size` bytes for each worker, then `sums.size` for each task
 };
 
 struct Kernel {
-  void (*run)(const Plan&, int task);
+  void (*run)(const Plan&, int worker);
   void (*finish)(const Plan&);  // adds up the tasks' weight gradients
 };
 

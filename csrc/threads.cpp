@@ -38,16 +38,16 @@ bool forked = born_of_fork();
 [[maybe_unused]] const int watching = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
 void run_on_new_threads(const Job& job) {
-  const int count = int(std::clamp<int64_t>(job.bytes() / kBytesPerNewThread, 1, job.tasks()));
-  const auto work = [&](int worker) {
-    for (int task = worker; task < job.tasks(); task += count) job.run(task);
+  const int count = int(std::clamp<int64_t>(job.bytes() / kBytesPerNewThread, 1, job.workers()));
+  const auto work = [&](int thread) {
+    for (int worker = thread; worker < job.workers(); worker += count) job.run(worker);
   };
   std::vector<std::thread> threads;
-  for (int worker = 1; worker < count; ++worker) {
+  for (int thread = 1; thread < count; ++thread) {
     try {
-      threads.emplace_back(work, worker);
+      threads.emplace_back(work, thread);
     } catch (const std::exception&) {
-      work(worker);
+      work(thread);
     }
   }
   work(0);
@@ -63,17 +63,17 @@ std::atomic<const Runtime*> shared{nullptr};
 
 void run_on_openmp(const Job& job) {
   // libgomp ends and restarts threads when a team's size changes, so keep to the usual size.
-  const int team = std::max(job.tasks(), default_threads());
+  const int team = std::max(job.workers(), default_threads());
   if (const Runtime* runtime = shared) {
     const auto work = [](void* data) {
       const Job& job = *static_cast<const Job*>(data);
       const int first = shared.load()->thread_num(), step = shared.load()->num_threads();
-      for (int task = first; task < job.tasks(); task += step) job.run(task);
+      for (int worker = first; worker < job.workers(); worker += step) job.run(worker);
     };
     return runtime->parallel(work, const_cast<Job*>(&job), team, 0);
   }
 #pragma omp parallel for schedule(static, 1) num_threads(team)
-  for (int task = 0; task < job.tasks(); ++task) job.run(task);
+  for (int worker = 0; worker < job.workers(); ++worker) job.run(worker);
 }
 
 }  // namespace
@@ -114,7 +114,7 @@ bool uses_openmp() {
 }
 
 void run_job(const Job& job) {
-  if (job.tasks() == 1) {
+  if (job.workers() == 1) {
     job.run(0);
   } else if (uses_openmp()) {
     run_on_openmp(job);

@@ -1,4 +1,4 @@
-// Running a job's tasks in parallel.
+// Running a job's workers in parallel.
 #pragma once
 
 #include "job.h"
@@ -12,7 +12,7 @@ void share_openmp(const char* library);
 // OpenMP's setting for this thread, which follows OMP_NUM_THREADS and torch.set_num_threads.
 int default_threads();
 
-// Whether tasks run on OpenMP's pool. If not, large jobs start threads of their own.
+// Whether workers run on OpenMP's pool. If not, large jobs start threads of their own.
 bool uses_openmp();
 
 void run_job(const Job& job);

@@ -65,23 +65,23 @@ void read_all(const Buffers& buffers, int64_t present, std::initializer_list<Arr
   }
 }
 
-// The caller takes tasks too, and waits only for those already begun. So a pool that is busy, or
+// The caller runs workers too, and waits only for those already begun. So a pool that is busy, or
 // whose thread the caller is, cannot block it. A helper that comes late finds nothing to do.
 void run_on(ffi::ThreadPool& pool, const Job& job) {
   struct Progress {
     std::atomic<int> begun{0}, done{0};
   };
   const auto progress = std::make_shared<Progress>();
-  const auto work = [progress, &job, tasks = job.tasks()] {
-    for (int task; (task = progress->begun++) < tasks; ++progress->done) job.run(task);
+  const auto work = [progress, &job, workers = job.workers()] {
+    for (int worker; (worker = progress->begun++) < workers; ++progress->done) job.run(worker);
   };
-  const int64_t threads = std::min<int64_t>(job.tasks(), job.bytes() / kBytesToShare);
+  const int64_t threads = std::min<int64_t>(job.workers(), job.bytes() / kBytesToShare);
   try {
     for (int helper = 1; helper < threads; ++helper) pool.Schedule([work] { work(); });
   } catch (const std::bad_alloc&) {  // those already scheduled still use `job`, so carry on
   }
   work();
-  while (progress->done < job.tasks()) std::this_thread::yield();
+  while (progress->done < job.workers()) std::this_thread::yield();
   job.finish();
 }
 

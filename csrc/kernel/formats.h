@@ -48,7 +48,7 @@ struct BFloat16 {
 
   template <class Count>
   static QKNORM_INLINE Block<float> load(const char* from, Count count) {
-    const Words both = load_vector<Words>(from, count * kItemSize);
+    const Words both = in_register(load_vector<Words>(from, count * kItemSize));
     return {(Floats)(both << 16), (Floats)(both & 0xffff0000u)};
   }
 

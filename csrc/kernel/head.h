@@ -1,5 +1,5 @@
 // The maths of one head, forward and backward. Each direction makes two passes: one for the head's
-// sums, and one to write the result. The second reads registers, or the first-level cache.
+// sums, and one to write the result. The second reads the first-level cache.
 //
 //   u = x, or rope(x) when the norm comes after RoPE
 //   n = (u - mean) * r          mean is 0 for RMSNorm; r = 1 / sqrt(mean((u - mean)²) + eps)
@@ -10,37 +10,47 @@
 #pragma once
 
 #include "steps.h"
-#include "variants.h"
+#include "tile.h"
 
 namespace qknorm {
 namespace {
 
 // A sum kept in vector lanes. Moving it to `total` now and then keeps the error independent of
 // the number of terms. Both start at -0, since adding to that needs no instruction.
-template <class Real, class Total>
+template <class Real>
 struct RunningSum {
-  Block<Real> lanes = Block<Real>::all(-0.0);
-  Total total = -0.0;
+  Pair<Real> lanes = Pair<Real>::all(-0.0);
+  double total = -0.0;
 
-  QKNORM_INLINE void add(Pair<Real> x) { lanes = lanes + (x.a + x.b); }
+  QKNORM_INLINE void add(Pair<Real> x) { lanes.a = lanes.a + (x.a + x.b); }
   QKNORM_INLINE void add(Pair<Real> x, Pair<Real> y) {
-    lanes = mul_add(x.b, y.b, mul_add(x.a, y.a, lanes));
+    lanes.a = mul_add(x.b, y.b, mul_add(x.a, y.a, lanes.a));
   }
-  QKNORM_INLINE void flush() { total += lanes.sum(), lanes = Block<Real>::all(-0.0); }
+  // With twice the registers, for a loop that has nothing else to do while it waits for a sum.
+  QKNORM_INLINE void add_wide(Pair<Real> x, Pair<Real> y) { lanes = mul_add(x, y, lanes); }
+
+  QKNORM_INLINE Vec<Real> vector() const {
+    return (lanes.a.lo + lanes.a.hi) + (lanes.b.lo + lanes.b.hi);
+  }
+  QKNORM_INLINE void flush() { total += sum_lanes(vector()), lanes = Pair<Real>::all(-0.0); }
 };
 
 // With v = u - centre.
-template <class Real, class Total>
-struct Sums {
-  RunningSum<Real, Total> v, vv, h, hv;
-
-  QKNORM_INLINE void flush(bool backward, bool centred) {
-    vv.flush();
-    if (centred) v.flush();
-    if (backward) hv.flush();
-    if (backward && centred) h.flush();
-  }
+template <class Value>
+struct Terms {
+  Value v, vv, h, hv;
 };
+
+template <class Real>
+using Sums = Terms<RunningSum<Real>>;
+
+template <class Real>
+QKNORM_INLINE void flush(Sums<Real>& sums, bool backward, bool centred) {
+  sums.vv.flush();
+  if (centred) sums.v.flush();
+  if (backward) sums.hv.flush();
+  if (backward && centred) sums.h.flush();
+}
 
 template <class Real>
 struct Statistics {
@@ -50,49 +60,39 @@ struct Statistics {
   Real mean_rest = 0;  // what rounding took from `mean`
 };
 
-// One head's rows. Tables are in the order of Step::slot. Gradients are summed whether or not they
-// are wanted, which costs less than asking.
-template <class Real>
-struct Rows {
-  const char *x, *dy;
-  char* out;
-  const Real *weight, *bias;
-  Real *dweight, *dbias;
-  const Real* angles;
-  const Real* live;           // 1 in the lanes that hold a channel, and 0 in the padding
-  int64_t x_ahead, dy_ahead;  // how far on the rows to prefetch lie, in bytes
-};
-
 template <class Format, class Variant>
 class Head {
   using Real = typename Format::Real;
   using P = Pair<Real>;
-  static constexpr bool kHolds = Variant::kHolds;
+  static constexpr bool kShort = Variant::kShort;
 
  public:
-  // What the first pass leaves for the second.
+  // Whichever of u and g the first pass had to rotate, for the second.
   struct Held {
-    static constexpr int kVectors = kHolds ? Variant::kFixedDim / kLanes<Real> : 1;
-    Vec<Real> u[kVectors], g[kVectors];
+    Vec<Real> rotated[kShort ? Variant::kFixedDim / kLanes<Real> : 1];
   };
 
   QKNORM_INLINE Head(Variant variant, Rows<Real> rows, Held& held)
       : variant_(variant), rows_(rows), held_(held) {}
 
-  template <bool Backward, bool Recentred, class Total>
-  QKNORM_INLINE void add_sums(Real centre, Sums<Real, Total>& sums) const {
+  template <bool Backward, bool Recentred>
+  QKNORM_INLINE void add_sums(Real centre, Sums<Real>& sums) const {
+    constexpr bool wide = !Backward && !kShort && !std::is_same_v<Variant, AnyVariant>;
     walk([&](auto step) QKNORM_LAMBDA {
-      if (__builtin_expect(step.slot > 0 && (step.slot & (16 * P::kSize - 1)) == 0, 0)) {
-        sums.flush(Backward, is(kCentred));
+      constexpr int64_t slots_per_flush = (wide ? 32 : 16) * P::kSize;
+      if (__builtin_expect(step.slot > 0 && (step.slot & (slots_per_flush - 1)) == 0, 0)) {
+        flush(sums, Backward, is(kCentred));
       }
       P v = load_u(step);
-      if constexpr (kHolds) v.put(held_.u + step.slot / kLanes<Real>);
-      if (Recentred) v = mul_add(P::all(-centre), P::at(rows_.live + step.slot), v);
-      sums.vv.add(v, v);
+      if (kShort && is(kAfterRope)) v.put(held(step));
+      if (Recentred && is(kCentred)) {
+        v = mul_add(P::all(-centre), P::at(rows_.live + step.slot), v);
+      }
+      wide ? sums.vv.add_wide(v, v) : sums.vv.add(v, v);
       if (is(kCentred)) sums.v.add(v);
       if constexpr (Backward) {
         const P g = load_g(step), w = P::at(rows_.weight + step.slot);
-        if constexpr (kHolds) g.put(held_.g + step.slot / kLanes<Real>);
+        if (kShort && !is(kAfterRope)) g.put(held(step));
         sums.hv.add(g * v, w);
         if (is(kCentred)) sums.h.add(g, w);
       }
@@ -104,7 +104,7 @@ class Head {
     walk([&](auto step) QKNORM_LAMBDA {
       step.template prefetch<Format>(std::uintptr_t(rows_.x) + rows_.x_ahead);
       const P u = recall_u(step), w = P::at(rows_.weight + step.slot);
-      if (kHolds && !is(kCentred)) {
+      if (kShort && !is(kCentred)) {
         // With r last, the rotation fills the wait for the square root.
         return write(step, rope<false>(u * w, step, !is(kAfterRope)) * P::all(s.r));
       }
@@ -127,7 +127,7 @@ class Head {
       step.template prefetch<Format>(std::uintptr_t(rows_.x) + rows_.x_ahead);
       const P u = recall_u(step);
       P du;
-      if (Variant::kFixedDim > 0 && !is(kCentred)) {
+      if (!std::is_same_v<Variant, AnyVariant> && !is(kCentred)) {
         // The same, with r moved into the other factors to save a product.
         const P gr = g * P::all(s.r);
         add_to(rows_.dweight, gr, u);
@@ -167,21 +167,24 @@ class Head {
   }
 
   template <class Step>
+  QKNORM_INLINE Vec<Real>* held(Step step) const {
+    return held_.rotated + step.slot / kLanes<Real>;
+  }
+
+  template <class Step>
   QKNORM_INLINE P recall_u(Step step) const {
-    if constexpr (kHolds) return P::at(held_.u + step.slot / kLanes<Real>);
-    return load_u(step);
+    return kShort && is(kAfterRope) ? P::at(held(step)) : load_u(step);
   }
 
   template <class Step>
   QKNORM_INLINE P recall_g(Step step) const {
-    if constexpr (kHolds) return P::at(held_.g + step.slot / kLanes<Real>);
-    return load_g(step);
+    return kShort && !is(kAfterRope) ? P::at(held(step)) : load_g(step);
   }
 
   QKNORM_INLINE P normalised(P u, const Statistics<Real>& s) const {
     if (!is(kCentred)) return u * P::all(s.r);
-    // A held head's mean is smaller than its spread, so nothing cancels in the shorter form.
-    if (kHolds) return mul_add(u, P::all(s.r), P::all(-s.mean * s.r));
+    // Off the careful path the mean is smaller than the spread, so nothing cancels in this form.
+    if (kShort) return mul_add(u, P::all(s.r), P::all(-s.mean * s.r));
     return mul_add(u + P::all(-s.mean), P::all(s.r), P::all(-s.mean_rest * s.r));
   }
 

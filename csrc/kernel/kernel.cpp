@@ -1,9 +1,10 @@
-// One task's loop over its tokens. This file is compiled once for each instruction set.
+// One worker's loop over its tokens. This file is compiled once for each instruction set.
 #include <initializer_list>
 
 #include "../positions.h"
+#include "../tasks.h"
+#include "batch.h"
 #include "tables.h"
-#include "token.h"
 
 namespace qknorm {
 namespace {
@@ -51,102 +52,118 @@ double scale_of(const Plan& plan, int side) {
   return side == 0 ? plan.call.settings.query_scale : 1.0;
 }
 
-// One task's work on the queries or on the keys.
+// One worker's work on the queries or on the keys.
 template <class Format, bool Backward>
-class SideTask {
+class SideWorker {
   using Real = typename Format::Real;
   static constexpr int kItemSize = Format::kItemSize;
   // Weight gradients move to float64 after about this many terms.
   static constexpr int64_t kTermsPerFlush = 64;
 
  public:
-  SideTask(const Plan& plan, const Tables<Format>& tables, int which)
+  SideWorker(const Plan& plan, const Tables<Format>& tables, int which)
       : plan_(plan),
         tables_(tables),
         side_(plan.call.sides[which]),
         scratch_(plan.scratch.sides[which]),
+        sums_(plan.sums.sides[which]),
         head_axis_(plan.token_axes),
-        token_{AnyVariant(plan)} {
+        tile_{AnyVariant(plan)} {
     if (!side_.x.present) return;
     const Settings& settings = plan.call.settings;
     tables.fill(scratch_.weight, side_.weight, settings.weight_offset, scale_of(plan, which));
+    if (Backward) tables.clear_recent(side_.weight, scratch_.dweight);
     if (settings.kind == NormKind::layer) {
       tables.fill(scratch_.bias, side_.bias, 0, side_.bias.present ? scale_of(plan, which) : 0);
+      if (Backward) tables.clear_recent(side_.bias, scratch_.dbias);
     }
-    if (Backward) tables.clear_gradient(side_.weight, scratch_.dweight, scratch_.dweight_sum);
-    if (Backward) tables.clear_gradient(side_.bias, scratch_.dbias, scratch_.dbias_sum);
 
     any_strided_ =
         is_strided(side_.x) || is_strided(side_.out) || (Backward && is_strided(side_.dy));
+    heads_ = side_.x.shape[head_axis_];
+    const auto per_head = [&](const Array& parameter) {
+      return parameter.present && parameter.shape[0] > 1 ? plan.slots : 0;
+    };
+    const auto per_token = [&](const Array& array) { return array.strides[head_axis_ - 1]; };
+    head_ = {head_stride(side_.x),   Backward ? head_stride(side_.dy) : 0,
+             head_stride(side_.out), per_head(side_.weight),
+             per_head(side_.bias),   0};
+    token_ = {per_token(side_.x),
+              Backward ? per_token(side_.dy) : 0,
+              per_token(side_.out),
+              0,
+              0,
+              settings.rotary_dim ? plan.slots : 0};
+    shares_parameters_ = !head_.weight || (side_.bias.present && !head_.bias);
 
-    auto& t = token_;
-    t.first.angles = tables.template at<Real>(plan.scratch.angles);
-    t.first.live = tables.template at<Real>(plan.scratch.live);
-    t.stream = plan.stream[which];
-    t.first.x_ahead = side_.x.strides[head_axis_ - 1];
-    t.first.dy_ahead = Backward ? side_.dy.strides[head_axis_ - 1] : 0;
-    t.first.weight = tables.template at<Real>(scratch_.weight);
-    t.first.bias = tables.template at<Real>(scratch_.bias);
-    t.first.dweight = tables.template at<Real>(scratch_.dweight);
-    t.first.dbias = tables.template at<Real>(scratch_.dbias);
-    t.x_stride = head_stride(side_.x);
-    t.dy_stride = Backward ? head_stride(side_.dy) : 0;
-    t.out_stride = head_stride(side_.out);
-    t.weight_stride = side_.weight.present && side_.weight.shape[0] > 1 ? plan.slots : 0;
-    t.bias_stride = side_.bias.present && side_.bias.shape[0] > 1 ? plan.slots : 0;
-    shares_parameters_ = !t.weight_stride || (side_.bias.present && !t.bias_stride);
-    t.heads = side_.x.shape[head_axis_];
+    rows_.weight = tables.template at<Real>(scratch_.weight);
+    rows_.bias = tables.template at<Real>(scratch_.bias);
+    rows_.dweight = tables.template at<Real>(scratch_.dweight);
+    rows_.dbias = tables.template at<Real>(scratch_.dbias);
+    rows_.angles = tables.template at<Real>(plan.scratch.angles);
+    rows_.live = tables.template at<Real>(plan.scratch.live);
+
+    auto& t = tile_;
+    t.heads_per_unit = settings.whole_projection ? heads_ : 1;
+    t.units_per_line = settings.whole_projection ? 1 : heads_;
+    t.line = token_, t.unit = t.head = head_;
     t.eps = settings.eps;
-    t.inverse_count = 1.0 / double((settings.whole_projection ? t.heads : 1) * plan.head_dim);
-    using Variants = std::conditional_t<kSpecialises && sizeof(Real) == 4, Specialised, List<>>;
-    run_token_ = token_function<Format, Backward>(t.variant, Variants{});
     t.rescaled = tables.template at<char>(plan.scratch.rescaled);
+    t.stream = plan.stream[which];
+    if (heads_ == 0) return;
+    t.inverse_count = 1.0 / double(t.heads_per_unit * plan.head_dim);
+    t.batch = batch_size<Format, Backward>(t.heads_per_unit * plan.head_dim);
+    const Strides next_batch = token_ * ((t.batch + t.units_per_line - 1) / t.units_per_line);
+    rows_.x_ahead = next_batch.x, rows_.dy_ahead = next_batch.dy;
+    using Variants = std::conditional_t<kSpecialises && sizeof(Real) == 4, Specialised, List<>>;
+    run_tile_ = tile_function<Format, Backward>(t.variant, Variants{});
   }
 
-  QKNORM_INLINE void run(const TokenIndex& index) {
-    if (!side_.x.present) return;
-    token_.first.x = index.in(side_.x);
-    if (Backward) token_.first.dy = index.in(side_.dy);
-    token_.first.out = index.in(side_.out);
-    any_strided_ ? run_on_copies() : run_token_(token_);
-    if (Backward && (terms_ += shares_parameters_ ? token_.heads : 1) >= kTermsPerFlush) flush();
-  }
+  void begin(int task) { task_ = task; }
 
-  // The same for `count` tokens, one head after another. To `Token` they pass for a token's heads.
-  void run_by_head(const TokenIndex& index, int64_t count) {
-    if (!side_.x.present) return;
-    TokenData<Real> t = token_;
-    t.heads = count;
-    t.weight_stride = t.bias_stride = 0;
-    t.angle_stride = plan_.slots;
-    t.x_stride = token_.first.x_ahead, t.first.x_ahead = token_.x_stride;
-    t.dy_stride = token_.first.dy_ahead, t.first.dy_ahead = token_.dy_stride;
-    t.out_stride = side_.out.strides[head_axis_ - 1];
-    for (int64_t h = 0; h < token_.heads; ++h) {
-      t.first.x = index.in(side_.x) + h * token_.x_stride;
-      if (Backward) t.first.dy = index.in(side_.dy) + h * token_.dy_stride;
-      t.first.out = index.in(side_.out) + h * token_.out_stride;
-      t.first.weight = token_.first.weight + h * token_.weight_stride;
-      t.first.dweight = token_.first.dweight + h * token_.weight_stride;
-      t.first.bias = token_.first.bias + h * token_.bias_stride;
-      t.first.dbias = token_.first.dbias + h * token_.bias_stride;
-      if (h + 1 == token_.heads) {
-        t.first.x_ahead = count * t.x_stride - h * token_.x_stride;
-        t.first.dy_ahead = count * t.dy_stride - h * token_.dy_stride;
-      }
-      run_token_(t);
-      const bool adds = shares_parameters_ || h + 1 == token_.heads;
-      if (Backward && adds && (terms_ += count) >= kTermsPerFlush) flush();
-    }
+  // `count` tokens along the last token axis.
+  void run(const TokenIndex& index, int64_t count) {
+    if (heads_ == 0) return;
+    rows_.x = index.in(side_.x);
+    if (Backward) rows_.dy = index.in(side_.dy);
+    rows_.out = index.in(side_.out);
+    plan_.by_head ? run_by_head(count) : run_by_token(count);
   }
 
   void flush() {
-    tables_.flush_gradient(side_.dweight, scratch_.dweight, scratch_.dweight_sum);
-    tables_.flush_gradient(side_.dbias, scratch_.dbias, scratch_.dbias_sum);
+    tables_.flush_gradient(side_.dweight, scratch_.dweight, tables_.sums(task_, sums_.dweight));
+    tables_.flush_gradient(side_.dbias, scratch_.dbias, tables_.sums(task_, sums_.dbias));
     terms_ = 0;
   }
 
  private:
+  void run_by_token(int64_t count) {
+    const int64_t terms = shares_parameters_ ? heads_ : 1;
+    const int64_t most = any_strided_ ? 1 : Backward ? 1 + (kTermsPerFlush - 1) / terms : count;
+    for (int64_t done = 0; done < count; done += most) {
+      tile_.first = rows_ + token_ * done;
+      tile_.lines = count - done < most ? count - done : most;
+      any_strided_ ? run_on_copies() : run_tile_(tile_);
+      count_terms(terms * tile_.lines);
+    }
+  }
+
+  void run_by_head(int64_t count) {
+    tile_.lines = 1, tile_.units_per_line = count, tile_.unit = token_;
+    for (int64_t h = 0; h < heads_; ++h) {
+      const bool last = h + 1 == heads_;
+      tile_.first = rows_ + head_ * h;
+      tile_.first.x_ahead = last ? count * token_.x - h * head_.x : head_.x;
+      tile_.first.dy_ahead = last ? count * token_.dy - h * head_.dy : head_.dy;
+      run_tile_(tile_);
+      if (shares_parameters_ || last) count_terms(count);
+    }
+  }
+
+  void count_terms(int64_t terms) {
+    if (Backward && (terms_ += terms) >= kTermsPerFlush) flush();
+  }
+
   bool is_strided(const Array& array) const { return array.strides[head_axis_ + 1] != kItemSize; }
 
   int64_t head_stride(const Array& array) const {
@@ -155,12 +172,12 @@ class SideTask {
 
   // The kernel needs a head's channels side by side. Where they are not, it works on a copy.
   __attribute__((noinline)) void run_on_copies() {
-    auto& first = token_.first;
+    auto& first = tile_.first;
     const int64_t row = plan_.head_dim * kItemSize;
     const auto gathered = [&](const Array& array, const char* from, int64_t spare) {
       if (!is_strided(array)) return from;
       char* to = tables_.template at<char>(spare);
-      for (int64_t h = 0; h < token_.heads; ++h) {
+      for (int64_t h = 0; h < heads_; ++h) {
         copy_strided<kItemSize>(to + h * row, kItemSize, from + h * array.strides[head_axis_],
                                 array.strides[head_axis_ + 1], plan_.head_dim);
       }
@@ -168,11 +185,11 @@ class SideTask {
     };
     first.x = gathered(side_.x, first.x, plan_.scratch.x);
     if (Backward) first.dy = gathered(side_.dy, first.dy, plan_.scratch.dy);
-    if (!is_strided(side_.out)) return run_token_(token_);
+    if (!is_strided(side_.out)) return run_tile_(tile_);
     char* out = first.out;
     first.out = tables_.template at<char>(plan_.scratch.out);
-    run_token_(token_);
-    for (int64_t h = 0; h < token_.heads; ++h) {
+    run_tile_(tile_);
+    for (int64_t h = 0; h < heads_; ++h) {
       copy_strided<kItemSize>(out + h * side_.out.strides[head_axis_],
                               side_.out.strides[head_axis_ + 1], first.out + h * row, kItemSize,
                               plan_.head_dim);
@@ -183,46 +200,58 @@ class SideTask {
   const Tables<Format>& tables_;
   const Side& side_;
   const Scratch::PerSide& scratch_;
+  const GradientSums::PerSide& sums_;
   const int head_axis_;
-  TokenData<Real> token_;
-  TokenFunction<Real> run_token_ = nullptr;
-  int64_t terms_ = 0;
+  Rows<Real> rows_{};  // of the first head of the first token in hand
+  Strides token_, head_;
+  Tile<Real> tile_;
+  TileFunction<Real> run_tile_ = nullptr;
+  int task_ = 0;
+  int64_t heads_ = 0, terms_ = 0;
   bool any_strided_ = false, shares_parameters_ = false;
 };
 
-template <class Format, bool Backward>
-void run_tokens(const Plan& plan, int task) {
+template <class Format>
+QKNORM_INLINE void prepare_angles(const Plan& plan, Tables<Format>& tables, const TokenIndex& index,
+                                  int64_t count) {
   const Call& call = plan.call;
-  Tables<Format> tables(plan, task);
-  tables.mark_live_lanes();
-  SideTask<Format, Backward> q(plan, tables, 0), k(plan, tables, 1);
-  const int64_t begin = plan.tokens * task / plan.tasks,
-                end = plan.tokens * (task + 1) / plan.tasks;
-  if (begin == end) return;
-  TokenIndex index(plan, begin);
-  for (int64_t token = begin, count = 1; token < end; token += count, index.advance(count)) {
-    if (plan.run > 1) {
-      count = end - token < plan.run ? end - token : plan.run;
-      if (index.left_in_row() < count) count = index.left_in_row();
-    }
-    for (int64_t i = 0; i < count; ++i) {
-      const auto in = [&](const Array& array) {
-        return index.in(array) + i * array.strides[plan.token_axes - 1];
-      };
-      if (call.positions.present) {
-        tables.set_angles(i, std::int32_t(read_position(call.positions, in(call.positions))));
-      } else if (call.cos.present) {
-        tables.copy_angles(i, call.cos, in(call.cos), 0);
-        tables.copy_angles(i, call.sin, in(call.sin), 1);
-      }
-    }
-    if (count == 1) {
-      q.run(index), k.run(index);
+  for (int64_t i = 0; i < count; ++i) {
+    const auto in = [&](const Array& array) {
+      return index.in(array) + i * array.strides[plan.token_axes - 1];
+    };
+    if (call.positions.present) {
+      tables.set_angles(i, std::int32_t(read_position(call.positions, in(call.positions))));
     } else {
-      q.run_by_head(index, count), k.run_by_head(index, count);
+      tables.copy_angles(i, call.cos, in(call.cos), 0);
+      tables.copy_angles(i, call.sin, in(call.sin), 1);
     }
   }
+}
+
+template <class Format, bool Backward>
+void run_task(const Plan& plan, int task, Tables<Format>& tables, SideWorker<Format, Backward>& q,
+              SideWorker<Format, Backward>& k) {
+  if (Backward) __builtin_memset(tables.sums(task, 0), 0, plan.sums.size);
+  const int64_t begin = task * plan.task_tokens;
+  int64_t left = plan.tokens - begin < plan.task_tokens ? plan.tokens - begin : plan.task_tokens;
+  if (left <= 0) return;
+  q.begin(task), k.begin(task);
+  for (TokenIndex index(plan, begin); left > 0;) {
+    int64_t count = left < plan.run ? left : plan.run;
+    if (index.left_in_row() < count) count = index.left_in_row();
+    if (plan.call.settings.rotary_dim) prepare_angles(plan, tables, index, count);
+    q.run(index, count), k.run(index, count);
+    index.advance(count), left -= count;
+  }
   if (Backward) q.flush(), k.flush();
+}
+
+template <class Format, bool Backward>
+void run_tasks(const Plan& plan, int worker) {
+  Tables<Format> tables(plan, worker);
+  if (plan.call.settings.kind == NormKind::layer) tables.mark_live_lanes();
+  SideWorker<Format, Backward> q(plan, tables, 0), k(plan, tables, 1);
+  for (int task; (task = next_task(plan, worker)) >= 0;) run_task(plan, task, tables, q, k);
   finish_streaming();
 }
 
@@ -234,10 +263,10 @@ void with_format(DType dtype, Use use) {
   if (dtype == DType::bf16) use(BFloat16{});
 }
 
-void run(const Plan& plan, int task) {
+void run(const Plan& plan, int worker) {
   with_format(plan.dtype, [&](auto format) {
-    plan.call.backward ? run_tokens<decltype(format), true>(plan, task)
-                       : run_tokens<decltype(format), false>(plan, task);
+    plan.call.backward ? run_tasks<decltype(format), true>(plan, worker)
+                       : run_tasks<decltype(format), false>(plan, worker);
   });
 }
 
@@ -247,8 +276,9 @@ void finish(const Plan& plan) {
     for (int which : {0, 1}) {
       const Side& side = plan.call.sides[which];
       const Scratch::PerSide& at = plan.scratch.sides[which];
-      tables.write_gradient(side.dweight, at.dweight, at.dweight_sum, scale_of(plan, which));
-      tables.write_gradient(side.dbias, at.dbias, at.dbias_sum, scale_of(plan, which));
+      const GradientSums::PerSide& sums = plan.sums.sides[which];
+      tables.write_gradient(side.dweight, at.dweight, sums.dweight, scale_of(plan, which));
+      tables.write_gradient(side.dbias, at.dbias, sums.dbias, scale_of(plan, which));
     }
   });
 }

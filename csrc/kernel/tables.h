@@ -1,4 +1,5 @@
-// A task's tables: weights, angles and gradient sums, in the lane order in which heads are loaded.
+// A worker's tables: weights, angles and gradient sums, in the lane order in which heads are
+// loaded.
 #pragma once
 
 #include "angles.h"
@@ -21,9 +22,9 @@ class Tables {
   using Real = typename Format::Real;
   using P = Pair<Real>;
 
-  Tables(const Plan& plan, int task)
+  Tables(const Plan& plan, int worker)
       : plan_(plan),
-        memory_(plan.memory + task * plan.scratch.size),
+        memory_(plan.memory + worker * plan.scratch.size),
         channels_{plan.head_dim, plan.call.settings.rotary_dim / 2,
                   plan.call.settings.interleaved} {}
 
@@ -91,29 +92,32 @@ class Tables {
     });
   }
 
-  void clear_gradient(const Array& parameter, int64_t recent, int64_t sum) const {
+  void clear_recent(const Array& parameter, int64_t recent) const {
     const int64_t n = (parameter.present ? parameter.shape[0] : 1) * plan_.slots;
     __builtin_memset(at<Real>(recent), 0, n * sizeof(Real));
-    __builtin_memset(at<double>(sum), 0, n * sizeof(double));
   }
 
-  void flush_gradient(const Array& gradient, int64_t recent, int64_t sum) const {
+  double* sums(int task, int64_t offset) const {
+    char* first = plan_.memory + plan_.workers * plan_.scratch.size;
+    return reinterpret_cast<double*>(first + task * plan_.sums.size + offset);
+  }
+
+  void flush_gradient(const Array& gradient, int64_t recent, double* __restrict to) const {
     if (!gradient.present) return;
     Real* __restrict from = at<Real>(recent);
-    double* __restrict to = at<double>(sum);
     for (int64_t i = 0, n = gradient.shape[0] * plan_.slots; i < n; ++i) {
       to[i] += from[i];
       from[i] = 0;
     }
   }
 
-  // Adds the other tasks' sums to this one's, always in the same order, and rounds once.
+  // Adds up the tasks' sums, always in the same order, and rounds once.
   void write_gradient(const Array& gradient, int64_t recent, int64_t sum, double scale) const {
     if (!gradient.present) return;
     const int64_t n = gradient.shape[0] * plan_.slots;
-    double* total = at<double>(sum);
+    double* total = sums(0, sum);
     for (int task = 1; task < plan_.tasks; ++task) {
-      const double* part = Tables(plan_, task).at<double>(sum);
+      const double* part = sums(task, sum);
       for (int64_t i = 0; i < n; ++i) total[i] += part[i];
     }
     Real* table = at<Real>(recent);

@@ -18,7 +18,7 @@ enum Form : unsigned {
 // A variant answers the kernel's questions about a call. This one does so at run time.
 struct AnyVariant {
   static constexpr int64_t kFixedDim = 0;
-  static constexpr bool kHolds = false;
+  static constexpr bool kShort = false;
   unsigned form;
   int64_t dim, pairs;
 
@@ -31,12 +31,12 @@ struct AnyVariant {
   }
 };
 
-// A head that rotates whole, with every answer known at compile time. Its loops unroll, its tails
-// vanish, and it stays in registers from the first pass to the second.
+// A head that rotates whole, with every answer known at compile time. Its loops unroll, and its
+// tails vanish. A short unit is one such head, whose sums need no float64.
 template <int64_t Dim, unsigned Forms>
 struct Fixed {
   static constexpr int64_t kFixedDim = Dim, dim = Dim, pairs = Dim / 2;
-  static constexpr bool kHolds = !(Forms & kWholeProjection);
+  static constexpr bool kShort = !(Forms & kWholeProjection);
   static constexpr unsigned form = Forms;
   explicit Fixed(const AnyVariant&) {}
 };
@@ -44,7 +44,7 @@ struct Fixed {
 // rms_norm.
 struct Unrotated {
   static constexpr int64_t kFixedDim = 0, pairs = 0;
-  static constexpr bool kHolds = false;
+  static constexpr bool kShort = false;
   static constexpr unsigned form = kGemma;
   int64_t dim;
   explicit Unrotated(const AnyVariant& any) : dim(any.dim) {}

@@ -45,6 +45,16 @@ QKNORM_INLINE Vec<Element> splat(Element value) {
   return value - Vec<Element>{};
 }
 
+// For a loaded value that is used twice. GCC would load it twice, and loads are as scarce as
+// products.
+template <class V>
+QKNORM_INLINE V in_register(V v) {
+#if defined(QKNORM_X86)
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 // a * b + c and c - a * b. The compiler may not fuse on its own (-ffp-contract=off), so every
 // path through the kernel rounds alike.
 #if defined(QKNORM_AVX512)
@@ -61,8 +71,18 @@ QKNORM_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
 QKNORM_INLINE Doubles mul_add(Doubles a, Doubles b, Doubles c) { return a * b + c; }
 #endif
 
-QKNORM_INLINE float square_root(float x) { return __builtin_sqrtf(x); }
-QKNORM_INLINE double square_root(double x) { return __builtin_sqrt(x); }
+template <class V>
+QKNORM_INLINE V square_root(V x) {
+#if defined(QKNORM_AVX512)
+  if constexpr (sizeof x[0] == 4) return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif defined(QKNORM_AVX2)
+  if constexpr (sizeof x[0] == 4) return _mm256_sqrt_ps(x);
+#elif defined(QKNORM_NEON)
+  if constexpr (sizeof x[0] == 4) return vsqrtq_f32(x);
+#endif
+  for (unsigned i = 0; i < sizeof x / sizeof x[0]; ++i) x[i] = __builtin_sqrt(x[i]);
+  return x;
+}
 
 // Lanes First, First + Stride, ... of a followed by b.
 template <int First, int Stride, class V, int... I>
@@ -85,6 +105,41 @@ QKNORM_INLINE auto sum_lanes(V v) {
     constexpr auto lanes = std::make_integer_sequence<int, half>{};
     return sum_lanes(pick<0, 1>(v, v, lanes) + pick<half, 1>(v, v, lanes));
   }
+}
+
+// Lane i of the result is the sum of the lanes of v[i], added in the same order for every i.
+template <int Count, class V, int Lanes = sizeof(V) / sizeof(V{}[0])>
+QKNORM_INLINE V sum_each(const V* v) {
+  constexpr auto lanes = std::make_integer_sequence<int, sizeof(V) / sizeof(V{}[0])>{};
+  V halved[(Count + 1) / 2];
+#pragma GCC unroll 8
+  for (int i = 0; i < Count; i += 2) {
+    const V a = v[i], b = v[i + 1 < Count ? i + 1 : i];
+    halved[i / 2] = pick<0, 2>(a, b, lanes) + pick<1, 2>(a, b, lanes);
+  }
+  if constexpr (Lanes == 2) {
+    return halved[0];
+  } else {
+    return sum_each<(Count + 1) / 2, V, Lanes / 2>(halved);
+  }
+}
+
+template <class Real, int... I>
+QKNORM_INLINE Vec<Real> counting(std::integer_sequence<int, I...>) {
+  return Vec<Real>{Real(I)...};
+}
+
+// v[lane] = value, without a trip through memory.
+template <class Real>
+QKNORM_INLINE Vec<Real> with_lane(Vec<Real> v, int lane, Real value) {
+  const Vec<Real> numbers = counting<Real>(std::make_integer_sequence<int, kLanes<Real>>{});
+  return numbers == Real(lane) ? splat(value) : v;
+}
+
+// Of the result of a comparison.
+template <class Mask>
+QKNORM_INLINE bool all_set(Mask mask) {
+  return sum_lanes(mask) == -int(sizeof mask / sizeof mask[0]);
 }
 
 // How much of a vector lies inside the row: all of it, or a number of bytes, which may be
@@ -168,7 +223,6 @@ struct Block {
     return {zip<0>(lo, hi, kEachLane), zip<kLanes<Real> / 2>(lo, hi, kEachLane)};
   }
 
-  QKNORM_INLINE Real sum() const { return sum_lanes(lo + hi); }
   QKNORM_INLINE Block operator-() const { return {-lo, -hi}; }
   QKNORM_INLINE Block operator+(Block y) const { return {lo + y.lo, hi + y.hi}; }
   QKNORM_INLINE Block operator*(Block y) const { return {lo * y.lo, hi * y.hi}; }
@@ -204,6 +258,8 @@ struct Pair {
 // `angle.b`. The transpose turns the other way.
 template <bool Transposed, class Real>
 QKNORM_INLINE Pair<Real> turn(Pair<Real> x, Pair<Real> angle) {
+  angle = {{in_register(angle.a.lo), in_register(angle.a.hi)},
+           {in_register(angle.b.lo), in_register(angle.b.hi)}};
   const Block<Real> a = x.a * angle.a, b = x.b * angle.a;
   if (Transposed) return {mul_add(x.b, angle.b, a), mul_add(-x.a, angle.b, b)};
   return {mul_add(-x.b, angle.b, a), mul_add(x.a, angle.b, b)};

@@ -1,0 +1,106 @@
+// A tile's units, a batch at a time: measure each, take all their roots at once, write each.
+//
+// Adding up a vector's lanes, the root and the division are a long wait for one head. With a unit
+// in each lane, a batch waits once. A unit's result does not depend on the lane that it gets.
+#pragma once
+
+#include "careful.h"
+
+namespace qknorm {
+namespace {
+
+// As many units as have lanes, and stay in the first-level cache from one pass to the next.
+template <class Format, bool Backward>
+constexpr int batch_size(int64_t channels) {
+  constexpr int64_t bytes = 8 << 10, lanes = kLanes<typename Format::Real>;
+  const int64_t fit = 1 + (bytes / Format::kItemSize / (1 + Backward) - 1) / channels;
+  return int(fit < lanes ? fit : lanes);
+}
+
+template <class Format, class Variant, bool Backward>
+class Batches {
+  using Real = typename Format::Real;
+  using V = Vec<Real>;
+  using OneUnit = Unit<Format, Variant, Backward>;
+  static constexpr int kMost =
+      batch_size<Format, Backward>(Variant::kShort ? Variant::kFixedDim : 1);
+
+ public:
+  static void run(const Tile<Real>& __restrict tile) {
+    const Variant variant(tile.variant);
+    const bool centred = variant.form & kCentred, no_norm = variant.form & kNoNorm;
+    const int size = Variant::kShort ? kMost : tile.batch;
+    typename OneUnit::Held held[kMost];
+    Cursor<Real> cursor(tile);
+    for (int64_t start = 0, end = tile.lines * tile.units_per_line; start < end; start += size) {
+      const int count = int(end - start < size ? end - start : size);
+      const auto m =
+          Moments<V>::of(no_norm ? Terms<V>{} : means(tile, cursor, count, held), centred);
+      const V mean_square = no_norm ? splat(Real(1)) : m.variance + Real(tile.eps);
+      const V r = 1 / square_root(mean_square), mean_hn = m.covariance * r;
+      auto safe = in_range<Real>(mean_square);
+      // The variance is a difference, which cancels when the mean is large beside the spread.
+      if (centred) safe &= ~(m.mean * m.mean > m.variance);
+
+      const auto write_each = [&](bool stream) QKNORM_LAMBDA {
+#pragma GCC unroll 1
+        for (int i = 0; i < count; ++i) {
+          const OneUnit unit(tile, cursor.take(), held[i]);
+          if (safe[i]) unit.write({m.mean[i], r[i], m.mean_h[i], mean_hn[i], r[i]}, stream);
+        }
+      };
+      if constexpr (std::is_same_v<Variant, AnyVariant>) {
+        write_each(tile.stream);
+      } else {
+        tile.stream ? write_each(true) : write_each(false);  // so that no store has to ask
+      }
+      if (__builtin_expect(all_set(safe), 1)) continue;
+      for (int i = 0; i < count; ++i) {
+        if (!safe[i]) run_carefully<Format, Backward>(tile, start + i);
+      }
+    }
+  }
+
+ private:
+  // Lane i is for the i-th unit from `cursor` on.
+  static QKNORM_INLINE Terms<V> means(const Tile<Real>& tile, Cursor<Real> cursor, int count,
+                                      typename OneUnit::Held* held) {
+    if constexpr (Variant::kShort) {
+      V v[kMost], vv[kMost], h[kMost], hv[kMost];
+#pragma GCC unroll 1
+      for (int i = 0; i < count; ++i) {
+        const Sums<Real> sums = OneUnit(tile, cursor.take(), held[i]).sums();
+        v[i] = sums.v.vector(), vv[i] = sums.vv.vector();
+        h[i] = sums.h.vector(), hv[i] = sums.hv.vector();
+      }
+      for (int i = count; i < kMost; ++i) v[i] = vv[i] = h[i] = hv[i] = V{};
+      constexpr Real share = Real(1) / Variant::kFixedDim;
+      return {sum_each<kMost>(v) * share, sum_each<kMost>(vv) * share, sum_each<kMost>(h) * share,
+              sum_each<kMost>(hv) * share};
+    } else {
+      Terms<V> all{};
+      for (int i = 0; i < count; ++i) {
+        const OneUnit unit(tile, cursor.take(), held[i]);
+        const Terms<double> one = unit.means(unit.sums());
+        const auto put = [i](V& lanes, double value)
+                             QKNORM_LAMBDA { lanes = with_lane(lanes, i, Real(value)); };
+        put(all.v, one.v), put(all.vv, one.vv), put(all.h, one.h), put(all.hv, one.hv);
+      }
+      return all;
+    }
+  }
+};
+
+template <class Real>
+using TileFunction = void (*)(const Tile<Real>&);
+
+// The code for the first of the variants that fits.
+template <class Format, bool Backward, class... Variants>
+TileFunction<typename Format::Real> tile_function(const AnyVariant& any, List<Variants...>) {
+  auto found = &Batches<Format, AnyVariant, Backward>::run;
+  (void)((fits<Variants>(any) && (found = &Batches<Format, Variants, Backward>::run)) || ...);
+  return found;
+}
+
+}  // namespace
+}  // namespace qknorm
