@@ -5,7 +5,8 @@
 
 #include "isa.h"
 #include "job.h"
-#include "python_arrays.h"
+#include "recipes.h"
+#include "signature.h"
 #include "threads.h"
 #include "xla.h"
 
@@ -14,38 +15,63 @@ namespace nb = nanobind;
 namespace qknorm {
 namespace {
 
-constexpr int kInputs = 9, kOutputs = 2;
+constexpr int kOperands = 9;
 // Handing the GIL over and waiting to get it back can take far longer than a smaller job.
 constexpr int64_t kReleaseGilBytes = 32 << 10;
 
-void expect_length(const nb::tuple& tuple, std::size_t length) {
-  if (tuple.size() != length) throw nb::type_error("the kernel got a tuple of the wrong length");
-}
+using Arrays = std::initializer_list<Array*>;
 
-Settings read_settings(const nb::tuple& s) {
-  expect_length(s, 11);
-  return {NormKind(nb::cast<int>(s[0])), nb::cast<double>(s[1]), nb::cast<double>(s[2]),
-          nb::cast<bool>(s[3]),          nb::cast<bool>(s[4]),   nb::cast<int64_t>(s[5]),
-          nb::cast<bool>(s[6]),          nb::cast<double>(s[7]), nb::cast<double>(s[8]),
-          nb::cast<double>(s[9]),        nb::cast<bool>(s[10])};
-}
-
-void read_all(const nb::tuple& objects, std::initializer_list<Array*> arrays) {
-  expect_length(objects, arrays.size());
-  std::size_t i = 0;
-  for (Array* array : arrays) {
-    bool writable;
-    if (read_array(objects[i++].ptr(), *array, writable) == Source::unreadable) {
-      throw nb::type_error("the kernel got an array that it cannot read");
-    }
+void expect_tuple(nb::handle tuple, std::size_t length) {
+  if (!PyTuple_Check(tuple.ptr()) || std::size_t(PyTuple_GET_SIZE(tuple.ptr())) != length) {
+    throw nb::type_error("the kernel needs a tuple of another length");
   }
 }
 
-void read_inputs(Call& call, const nb::tuple& settings, const nb::tuple& inputs) {
+bool read_all(Signature& signature, bool (Signature::*add)(PyObject*, Array&), nb::handle objects,
+              Arrays arrays) {
+  expect_tuple(objects, arrays.size());
+  Py_ssize_t i = 0;
+  for (Array* array : arrays) {
+    if (!(signature.*add)(PyTuple_GET_ITEM(objects.ptr(), i++), *array)) return false;
+  }
+  return true;
+}
+
+bool read_operands(Signature& signature, nb::handle operands, Call& call) {
   auto& [q, k] = call.sides;
-  call.settings = read_settings(settings);
-  read_all(inputs, {&q.x, &k.x, &q.weight, &k.weight, &q.bias, &k.bias, &call.positions, &call.cos,
-                    &call.sin});
+  return read_all(
+      signature, &Signature::add_input, operands,
+      {&q.x, &k.x, &q.weight, &k.weight, &q.bias, &k.bias, &call.positions, &call.cos, &call.sin});
+}
+
+// The recipe that came with the call, which is filed if it has options, or else the one on file.
+std::shared_ptr<const Recipe> recipe_for(bool readable, const Signature& signature,
+                                         nb::handle options, nb::handle given) {
+  const bool has_options = PyTuple_Check(options.ptr());
+  if (given.is_none()) {
+    return readable && has_options ? find_recipe(signature.bytes(), options) : nullptr;
+  }
+  if (!readable) throw nb::type_error("the kernel got an array that it cannot read");
+  auto recipe = std::make_shared<const Recipe>(given);
+  if (has_options) file_recipe(signature.bytes(), options, recipe);
+  return recipe;
+}
+
+nb::object allocate(const Recipe& recipe, Arrays arrays) {
+  expect_tuple(recipe.makers, arrays.size());
+  nb::object all = nb::steal(PyTuple_New(arrays.size()));
+  if (!all.is_valid()) throw nb::python_error();
+  Py_ssize_t i = 0;
+  for (Array* array : arrays) {
+    const nb::handle maker = PyTuple_GET_ITEM(recipe.makers.ptr(), i);
+    nb::object made = maker.is_none() ? nb::none() : maker();
+    bool writable;
+    if (read_array(made.ptr(), *array, writable) == Source::unreadable) {
+      throw nb::type_error("the kernel got an output that it cannot write");
+    }
+    PyTuple_SET_ITEM(all.ptr(), i++, made.release().ptr());
+  }
+  return all;
 }
 
 void execute(Job& job, int threads, bool fresh) {
@@ -55,67 +81,55 @@ void execute(Job& job, int threads, bool fresh) {
   run_job(job);
 }
 
-void forward(nb::tuple settings, nb::tuple inputs, nb::tuple outputs, int threads, bool fresh) {
+nb::object forward(nb::handle operands, nb::handle out, nb::handle options, int threads,
+                   bool learning, nb::handle given) {
   Job job;
   auto& [q, k] = job.call().sides;
-  read_inputs(job.call(), settings, inputs);
-  read_all(outputs, {&q.out, &k.out});
+  Signature signature(learning);
+  const bool fresh = out.is_none();
+  const bool readable =
+      read_operands(signature, operands, job.call()) &&
+      (fresh || read_all(signature, &Signature::add_output, out, {&q.out, &k.out}));
+  const auto recipe = recipe_for(readable, signature, options, given);
+  if (!recipe) return nb::none();
+
+  job.call().settings = recipe->settings;
+  nb::object results = fresh ? allocate(*recipe, {&q.out, &k.out}) : nb::borrow(out);
   execute(job, threads, fresh);
+  if (recipe->after.is_none()) return results;
+  PyObject* arguments[1 + kOperands] = {results.ptr()};
+  for (int i = 0; i < kOperands; ++i) arguments[1 + i] = PyTuple_GET_ITEM(operands.ptr(), i);
+  PyObject* after = PyObject_Vectorcall(recipe->after.ptr(), arguments, 1 + kOperands, nullptr);
+  if (!after) throw nb::python_error();
+  return nb::steal(after);
 }
 
-void backward(nb::tuple settings, nb::tuple inputs, nb::tuple upstream, nb::tuple gradients,
-              int threads) {
+nb::object backward(nb::handle operands, nb::handle upstream, nb::handle options, int threads,
+                    nb::handle given) {
   Job job;
   auto& [q, k] = job.call().sides;
+  Signature signature(false);
+  signature.mark_backward();
+  const bool readable = read_operands(signature, operands, job.call()) &&
+                        read_all(signature, &Signature::add_input, upstream, {&q.dy, &k.dy});
+  const auto recipe = recipe_for(readable, signature, options, given);
+  if (!recipe) return nb::none();
+
+  job.call().settings = recipe->settings;
   job.call().backward = true;
-  read_inputs(job.call(), settings, inputs);
-  read_all(upstream, {&q.dy, &k.dy});
-  read_all(gradients, {&q.out, &k.out, &q.dweight, &k.dweight, &q.dbias, &k.dbias});
-  q.x.present = q.dy.present, k.x.present = k.dy.present;
+  nb::object gradients =
+      allocate(*recipe, {&q.out, &k.out, &q.dweight, &k.dweight, &q.dbias, &k.dbias});
+  q.x.present = q.out.present, k.x.present = k.out.present;
   execute(job, threads, true);
+  return gradients;
 }
 
-// All that validation can learn from these arrays, as bytes: each one's framework, dtype, shape,
-// strides and writability, and how far each output is from any array whose memory it may share.
-// None if the kernel cannot read one of them.
-nb::object signature(nb::tuple inputs, nb::handle outputs) {
-  constexpr int most = kInputs + kOutputs;
-  const bool has_outputs = !outputs.is_none();
-  if (has_outputs && !(PyTuple_CheckExact(outputs.ptr()) && nb::len(outputs) == kOutputs)) {
-    return nb::none();
+bool can_read(const nb::tuple& objects) {
+  Array array;
+  for (nb::handle object : objects) {
+    if (!Signature(false).add_input(object.ptr(), array)) return false;
   }
-  int64_t words[most * (1 + 2 * kMaxAxes) + 2 * kOutputs * most], *word = words;
-  struct {
-    std::intptr_t data, begin, end;
-  } spans[most] = {};
-  const int given = int(inputs.size());
-  if (given > kInputs) throw nb::type_error("the kernel got a tuple of the wrong length");
-  for (int i = 0; i < given + (has_outputs ? kOutputs : 0); ++i) {
-    Array array;
-    bool writable;
-    PyObject* object =
-        i < given ? PyTuple_GetItem(inputs.ptr(), i) : PyTuple_GetItem(outputs.ptr(), i - given);
-    const Source source = read_array(object, array, writable);
-    if (source == Source::unreadable) return nb::none();
-    if (source == Source::tensor && is_lazily_negated(object)) return nb::none();
-    *word++ = int(source) | writable << 4 | int(array.dtype) << 8 | array.item_size << 16 |
-              array.axes << 24;
-    if (!array.present) continue;
-    auto& span = spans[i];
-    span.data = span.begin = reinterpret_cast<std::intptr_t>(array.data);
-    span.end = span.begin + array.item_size;
-    for (int axis = 0; axis < array.axes; ++axis) {
-      *word++ = array.shape[axis], *word++ = array.strides[axis];
-      const int64_t reach = (array.shape[axis] - 1) * array.strides[axis];
-      (reach < 0 ? span.begin : span.end) += reach;
-    }
-    for (int j = 0; i >= given && j < i; ++j) {
-      if (span.begin < spans[j].end && spans[j].begin < span.end) {
-        *word++ = -1 - j, *word++ = span.data - spans[j].data;
-      }
-    }
-  }
-  return nb::bytes(words, (word - words) * sizeof *word);
+  return true;
 }
 
 }  // namespace
@@ -124,9 +138,10 @@ nb::object signature(nb::tuple inputs, nb::handle outputs) {
 NB_MODULE(_cpu, m) {
   using namespace qknorm;
   register_numpy_type(nb::module_::import_("numpy").attr("ndarray").ptr());
-  m.def("forward", forward);
-  m.def("backward", backward);
-  m.def("signature", signature, nb::arg(), nb::arg().none());
+  const auto optional = nb::arg().none();
+  m.def("forward", forward, nb::arg(), optional, optional, nb::arg(), nb::arg(), optional);
+  m.def("backward", backward, nb::arg(), nb::arg(), optional, nb::arg(), optional);
+  m.def("can_read", can_read);
   m.def("register_tensor_type", [](nb::handle type) { return register_tensor_type(type.ptr()); });
   m.def("xla_handler", []() -> nb::object {
     if (!xla_handler()) return nb::none();

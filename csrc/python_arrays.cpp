@@ -120,6 +120,13 @@ bool is_lazily_negated(PyObject* tensor) {
   return answer.ptr() != Py_False;
 }
 
+bool requires_grad(PyObject* tensor) {
+  static PyObject* const name = PyUnicode_InternFromString("requires_grad");
+  const nb::object answer = nb::steal(PyObject_GetAttr(tensor, name));
+  if (!answer.is_valid()) PyErr_Clear();
+  return answer.ptr() != Py_False;
+}
+
 Source read_array(PyObject* object, Array& array, bool& writable) {
   array.present = object != Py_None;
   writable = true;

@@ -17,6 +17,8 @@ void register_numpy_type(PyObject* type);
 // PyTorch can negate a view with a flag instead of in memory, and DLPack does not show the flag.
 bool is_lazily_negated(PyObject* tensor);
 
+bool requires_grad(PyObject* tensor);
+
 // Describes `object`, which may be None. Anything but an array of a registered type, in this
 // machine's byte order and in CPU memory, is unreadable. Never leaves a Python error set.
 Source read_array(PyObject* object, Array& array, bool& writable);

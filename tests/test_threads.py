@@ -134,16 +134,18 @@ def test_data_loader_workers_can_use_the_op():
 def test_far_positions_and_large_inputs_need_no_working_memory():
     code = """
         import re, numpy as np, qknorm
-        from qknorm._kernels.cpu import kernel
+        from qknorm._kernels.cpu import Recipe, kernel
+        from qknorm._spec.call import qk_norm_settings
         def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
         q, dq = np.ones((2, 8192, 8, 256), np.float32)
         w, dw = np.ones((2, 256), np.float32)
         positions = np.arange(8192) * 10_000
         before = peak()
         qknorm.qk_norm(q, None, w, rope=qknorm.Rope(), positions=positions, out=(dq, None))
-        (settings,) = qknorm._op._checked.values()
+        settings = qk_norm_settings(256, qknorm.Rope(), True, 1.0, qknorm.Norm())
+        recipe = Recipe(settings, (lambda: dq, None, lambda: dw, None, None, None))
         operands = (q, None, w, None, None, None, positions, None, None)
-        kernel.backward(settings, operands, (q, None), (dq, None, dw, None, None, None), 0)
+        kernel.backward(operands, (q, None), None, 0, recipe)
         print(peak() - before)
     """
     assert int(output_of(code, OMP_NUM_THREADS="2")) < 2048  # KB

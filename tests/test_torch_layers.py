@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import Gemma3TextConfig, Gemma3TextModel
 
 import qknorm
-from qknorm._frontends.torch import direct
+from qknorm._kernels.cpu import kernel
 
 
 @pytest.mark.parametrize("kind", ["sliding_attention", "full_attention"])
@@ -44,8 +44,14 @@ def test_the_block_equals_transformers_at_270m_size_past_the_window(kind, tmp_pa
 
 
 def test_a_decode_step_writes_its_key_straight_into_the_cache(monkeypatch):
-    layer, targets, forward = qknorm.torch.Attention(small_config(window=3)), [], direct.forward
-    monkeypatch.setattr(direct, "forward", lambda *a: targets.append(a[2][1]) or forward(*a))
+    layer, targets, forward = qknorm.torch.Attention(small_config(window=3)), [], kernel.forward
+
+    def spy(operands, out, *rest):
+        if (results := forward(operands, out, *rest)) is not None:
+            targets.append(out[1])
+        return results
+
+    monkeypatch.setattr(kernel, "forward", spy)
     cache = layer.init_cache(1, 100)
     with torch.inference_mode():
         for t in range(5):

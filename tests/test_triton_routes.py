@@ -215,7 +215,7 @@ def test_qknorm_backend_forces_plain_code_and_triton_is_not_loaded():
     code = """
         import sys, torch, qknorm
         from qknorm._frontends.torch import gpu, tensors
-        tensors.GPU_TYPE, tensors.kernel.signature = "cpu", lambda *arrays: None
+        tensors.GPU_TYPE, tensors.kernel.can_read = "cpu", lambda *arrays: None
         print(qknorm.rms_norm(torch.full((2,), 300.0)).tolist(), "triton" in sys.modules)
         print(gpu.why_plain(torch.device("cuda", 0)))
     """

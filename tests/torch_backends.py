@@ -8,6 +8,8 @@ import torch
 from backends import BF16, ISAS, Backend, call_op, differentiable
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from qknorm._kernels.cpu import kernel
+
 
 def to_torch(x):
     """Shares memory and strides, unless PyTorch cannot express them."""
@@ -21,6 +23,13 @@ def to_torch(x):
 def from_torch(x):
     x = x.detach().cpu()
     return x.view(torch.int16).numpy().view(BF16) if x.dtype == torch.bfloat16 else x.numpy()
+
+
+def without_the_cpu_kernel():
+    def nothing(*arguments):
+        return None
+
+    return mock.patch.multiple(kernel, forward=nothing, backward=nothing, can_read=nothing)
 
 
 class Torch(Backend):
@@ -59,7 +68,7 @@ class TorchPlain(Torch):
     def context(self):
         with (
             mock.patch("qknorm._frontends.torch.tensors.KERNEL_READS_TENSORS", False),
-            mock.patch("qknorm._frontends.torch.signature", return_value=None),
+            without_the_cpu_kernel(),
         ):
             yield
 

@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 import torch
 from backends import BF16
-from torch_backends import Torch, to_torch
+from torch_backends import Torch, to_torch, without_the_cpu_kernel
 
 from qknorm._frontends.torch import gpu, tensors
-from qknorm._kernels.cpu import kernel
 
 HAS_TRITON = find_spec("triton") is not None
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
@@ -36,7 +35,7 @@ def cpu_as_gpu(target="sm_90"):
     launch._lanes.cache_clear()
     with (
         mock.patch.object(driver, "_active", stand_in),
-        mock.patch.object(kernel, "signature", lambda *arrays: None),
+        without_the_cpu_kernel(),
         mock.patch.multiple(tensors, GPU_TYPE="cpu", WHY_NO_TRITON=None),
         mock.patch.multiple(gpu, _failures={}, _passed={}),
     ):

@@ -1,17 +1,16 @@
 """`qk_norm` and `rms_norm`: validate once, then hand over to the arrays' front end.
 
-Validation takes many times longer than a decode step, so its verdict is remembered under the
-arrays' signature, which holds everything that it looks at.
+Validation takes many times longer than a decode step, so the C++ kernel remembers each valid call
+under all that validation looks at, and runs a later one like it straight away.
 """
 
 from ._frontends import frontend_of
-from ._spec.call import OPERAND_NAMES, RMS_OPERAND_NAMES, Settings, rms_norm_settings
-from ._spec.memo import Memo
+from ._spec.call import OPERAND_NAMES, RMS_OPERAND_NAMES, Options, rms_norm_settings
 from ._spec.outputs import as_pair, check_out
 from ._spec.settings import GEMMA_NORM, Array, Norm, Rope, RopeTable
 from ._spec.validate import check_qk_norm, check_settled
 
-_checked: Memo[Settings] = Memo()
+_IMMUTABLE = (type(None), bool, int, float, Rope, Norm)
 
 
 def qk_norm(
@@ -54,29 +53,19 @@ def qk_norm(
     frontend = frontend_of("q", q)
     if out is not None and (type(out) is not tuple or len(out) != 2):
         out = as_pair(out)
-    rope_key: object = rope
     cos = sin = None
+    options: Options = (query_scale, norm, rope)
     if isinstance(rope, RopeTable):
-        cos, sin, rope_key = rope.cos, rope.sin, (rope.rotary_dim, rope.interleaved)
+        cos, sin = rope.cos, rope.sin
+        options = (query_scale, norm, rope.rotary_dim, rope.interleaved)
     operands = (q, k, q_weight, k_weight, q_bias, k_bias, positions, cos, sin)
 
-    signature = frontend.signature(operands, out)
-    key = settings = None
-    if (
-        signature is not None
-        and type(query_scale) is float
-        and (norm is None or type(norm) is Norm)
-        and (rope is None or type(rope) is Rope or cos is not None)
-    ):
-        key = (signature, rope_key, query_scale, norm)
-        settings = _checked.get(key)
-    if settings is None:
-        settings = check_qk_norm(frontend, operands, rope, query_scale, norm)
-        if out is not None:
-            check_out(frontend, OPERAND_NAMES, operands, out)
-        if key is not None:
-            _checked[key] = settings
-    return frontend.run(settings, operands, out, signature is not None)
+    if (results := frontend.repeat(operands, out, options)) is not None:
+        return results
+    settings = check_qk_norm(frontend, operands, rope, query_scale, norm)
+    if out is not None:
+        check_out(frontend, OPERAND_NAMES, operands, out)
+    return frontend.run(settings, operands, out, _if_immutable(options))
 
 
 def rms_norm(
@@ -95,17 +84,16 @@ def rms_norm(
     frontend = frontend_of("x", x)
     operands = (x, None, weight, None, None, None, None, None, None)
     pair = None if out is None else (out, None)
+    options = (eps, weight_offset)
 
-    signature = frontend.signature(operands, pair)
-    key = settings = None
-    if signature is not None and type(eps) is float and type(weight_offset) is float:
-        key = (signature, eps, weight_offset)
-        settings = _checked.get(key)
-    if settings is None:
-        settings = rms_norm_settings(eps, weight_offset)
-        check_settled(frontend, settings, operands)
-        if pair is not None:
-            check_out(frontend, RMS_OPERAND_NAMES, operands, pair)
-        if key is not None:
-            _checked[key] = settings
-    return frontend.run(settings, operands, pair, signature is not None)[0]
+    if (results := frontend.repeat(operands, pair, options)) is not None:
+        return results[0]
+    settings = rms_norm_settings(eps, weight_offset)
+    check_settled(frontend, settings, operands)
+    if pair is not None:
+        check_out(frontend, RMS_OPERAND_NAMES, operands, pair)
+    return frontend.run(settings, operands, pair, _if_immutable(options))[0]
+
+
+def _if_immutable(options: Options) -> Options | None:
+    return options if all(type(option) in _IMMUTABLE for option in options) else None

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from numpy import ndarray
 
-from .._spec.call import Operands, Results, Settings
+from .._spec.call import Operands, Options, Results, Settings
 from .._spec.outputs import WritingFramework
 from .._spec.values import type_name
 from . import numpy as numpy
@@ -15,19 +15,27 @@ _package = sys.modules[__name__]
 
 
 class Frontend(WritingFramework, Protocol):
-    def signature(self, operands: Operands, out: Any, /) -> bytes | None:
-        """All that validation can learn from the arrays, if the C++ kernel may read them now."""
+    def repeat(
+        self, operands: Operands, out: Results | None, options: Options, /
+    ) -> Results | None:
+        """Run a call if one just like it has been valid before. Otherwise do nothing."""
 
     def run(
-        self, settings: Settings, operands: Operands, out: Results | None, direct: bool, /
+        self,
+        settings: Settings,
+        operands: Operands,
+        out: Results | None,
+        options: Options | None,
+        /,
     ) -> Results:
-        """Run a valid call. `direct` says that it had a signature."""
+        """Run a valid call. With `options`, it may be remembered for `repeat`."""
 
 
 def frontend_of(name: str, array: object) -> Frontend:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
-        return _package.dtensor if type(array).__name__ == "DTensor" else _package.torch
+        is_dtensor = type(array) is not torch.Tensor and type(array).__name__ == "DTensor"
+        return _package.dtensor if is_dtensor else _package.torch
     if isinstance(array, ndarray):
         return numpy
     jax = sys.modules.get("jax")

@@ -1,19 +1,19 @@
 """NumPy arrays."""
 
+from functools import partial
+
 import numpy as np
 
-from .._kernels.cpu import kernel
-from .._spec.call import Operands, Results, Settings
+from .._kernels.cpu import Maker, Recipe, kernel
+from .._spec.call import Operands, Options, Results, Settings
 from .._spec.ndarrays import array_kind, device_of, is_array
 from .._spec.outputs import Layout
 from .._spec.settings import Array
 
-__all__ = ["array_kind", "device_of", "is_array", "layout_of", "run", "signature"]
+__all__ = ["array_kind", "device_of", "is_array", "layout_of", "repeat", "run"]
 
 _ALIGNMENT = 64  # a cache line, which streaming stores need
 _ALIGN_FROM_BYTES = 1 << 16
-
-signature = kernel.signature
 
 
 def layout_of(array: Array) -> Layout:
@@ -21,19 +21,30 @@ def layout_of(array: Array) -> Layout:
     return Layout(address, array.strides, array.itemsize, not read_only)
 
 
-def run(settings: Settings, operands: Operands, out: Results | None, direct: bool) -> Results:
-    q, k = operands[:2]
-    results = out or (_empty_like(q), None if k is None else _empty_like(k))
-    if direct:
-        kernel.forward(settings, operands, results, 0, out is None)
-    else:  # subclasses, such as memmap
-        q_out, k_out, *plain = (x if x is None else np.asarray(x) for x in results + operands)
-        kernel.forward(settings, tuple(plain), (q_out, k_out), 0, out is None)
-    return results
+def repeat(operands: Operands, out: Results | None, options: Options) -> Results | None:
+    return kernel.forward(operands, out, options, 0, False, None)
 
 
-def _empty_like(x: Array) -> Array:
+def run(
+    settings: Settings, operands: Operands, out: Results | None, options: Options | None
+) -> Results:
+    recipe = Recipe(settings, tuple(None if x is None else _maker(x) for x in operands[:2]))
+    if kernel.can_read(operands + (out or ())):
+        return kernel.forward(operands, out, options, 0, False, recipe)
+    # Subclasses, such as memmap.
+    q_out, k_out, *plain = (
+        x if x is None else np.asarray(x) for x in (out or (None, None)) + operands
+    )
+    results = kernel.forward(tuple(plain), out and (q_out, k_out), None, 0, False, recipe)
+    return out or results
+
+
+def _maker(x: Array) -> Maker:
     if x.nbytes < _ALIGN_FROM_BYTES:
-        return np.empty(x.shape, x.dtype)
-    memory = np.empty(x.nbytes + _ALIGNMENT, np.uint8)
-    return np.ndarray(x.shape, x.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+        return partial(np.empty, x.shape, x.dtype)
+    return partial(_aligned, x.shape, x.dtype, x.nbytes)
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype, size: int) -> Array:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)

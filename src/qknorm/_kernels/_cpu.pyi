@@ -1,17 +1,38 @@
-from typing import Any
+from typing import overload
 
-from .._spec.call import Operands, Results, Settings
+from .._spec.call import Operands, Options, Results
+from .cpu import Recipe
 
-# `threads` of 0 is OpenMP's own setting. The arrays must have passed validation.
+# With a recipe, the arrays must have passed validation. It is filed under their signature and
+# `options`, if there are any. Without one, the recipe on file is used, or None comes back.
+# `threads` of 0 is OpenMP's own setting. With `learning`, `requires_grad` is in the signature.
+@overload
 def forward(
-    settings: Settings, inputs: Operands, out: Results, threads: int, fresh: bool
-) -> None: ...
-
-# `gradients` are those of the first six inputs. A side whose upstream gradient is None is skipped.
+    operands: Operands,
+    out: Results | None,
+    options: Options | None,
+    threads: int,
+    learning: bool,
+    recipe: Recipe,
+) -> Results: ...
+@overload
+def forward(
+    operands: Operands,
+    out: Results | None,
+    options: Options,
+    threads: int,
+    learning: bool,
+    recipe: None,
+) -> Results | None: ...
+@overload
 def backward(
-    settings: Settings, inputs: Operands, upstream: Results, gradients: Operands, threads: int
-) -> None: ...
-def signature(inputs: Operands, out: Any) -> bytes | None: ...
+    operands: Operands, upstream: Results, options: Options | None, threads: int, recipe: Recipe
+) -> Operands: ...
+@overload
+def backward(
+    operands: Operands, upstream: Results, options: Options, threads: int, recipe: None
+) -> Operands | None: ...
+def can_read(arrays: Operands) -> bool: ...
 def register_tensor_type(tensor_type: type) -> bool: ...
 def xla_handler() -> object | None: ...
 def supported_isas() -> list[str]: ...

@@ -16,6 +16,9 @@ Operands: TypeAlias = tuple[Array, ...]
 Results: TypeAlias = tuple[Array, Array]
 """The arrays for q and for k. The second is `None` when k is."""
 
+Options: TypeAlias = tuple[object, ...]
+"""The arguments that are not arrays, as they came. None of them can change."""
+
 NO_NORM, RMS_NORM, LAYER_NORM = range(3)
 
 

@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from ..._spec.call import NO_NORM, Operands, Results, Settings
+from ..._spec.call import NO_NORM, Operands, Options, Results, Settings
 from ..._spec.outputs import Layout
 from ..._spec.validate import check_settled
 from .. import torch as local
 from ..torch.tensors import array_kind, device_of, is_array
 from . import projection
 
-__all__ = ["array_kind", "device_of", "is_array", "layout_of", "run", "signature"]
+__all__ = ["array_kind", "device_of", "is_array", "layout_of", "repeat", "run"]
 
 
 def layout_of(array: Tensor) -> Layout:
@@ -26,11 +26,13 @@ def layout_of(array: Tensor) -> Layout:
     return local.layout_of(array)._replace(address=None)
 
 
-def signature(operands: Operands, out: Any) -> None:
-    """There is none, since the kernel cannot read a DTensor."""
+def repeat(operands: Operands, out: Results | None, options: Options) -> None:
+    """The kernel cannot read a DTensor, so it remembers none."""
 
 
-def run(settings: Settings, operands: Operands, out: Results | None, direct: bool) -> Results:
+def run(
+    settings: Settings, operands: Operands, out: Results | None, options: Options | None
+) -> Results:
     q, k, q_weight, k_weight, q_bias, k_bias, *angles = operands
     named = [*zip(settings.operand_names(), operands, strict=True), *zip(["out"] * 2, out or ())]  # noqa: B905
     for name, x in named:
@@ -114,7 +116,7 @@ def _on_shards(settings: Settings, operands: Operands) -> Results:
     if settings.whole_projection and settings.kind != NO_NORM and across:
         results = projection.forward(settings, shards, mesh, across)
     else:
-        results = local.run(settings, shards, None, local.signature(shards, None) is not None)
+        results = local.run(settings, shards, None, None)
 
     def whole(y: Tensor, like: DTensor) -> DTensor:
         stride = torch.empty(like.shape, device="meta").stride()

@@ -6,12 +6,12 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from ..._spec.call import Operands, Results, Settings
+from ..._spec.call import Operands, Options, Results, Settings
 from ..._spec.settings import Array, register_table_with_jax
 from ..._spec.validate import check_positions
 from . import plain, primitives
 
-__all__ = ["array_kind", "device_of", "is_array", "layout_of", "run", "signature"]
+__all__ = ["array_kind", "device_of", "is_array", "layout_of", "repeat", "run"]
 
 register_table_with_jax()
 
@@ -32,11 +32,13 @@ def layout_of(array: Array) -> NoReturn:
     raise ValueError("out= does not work with JAX, whose arrays cannot change: leave it away")
 
 
-def signature(operands: Operands, out: Any) -> None:
-    """There is none: under `jit` a call is validated only once anyway."""
+def repeat(operands: Operands, out: Results | None, options: Options) -> None:
+    """Under `jit` a call is validated only once anyway."""
 
 
-def run(settings: Settings, operands: Operands, out: Results | None, direct: bool) -> Results:
+def run(
+    settings: Settings, operands: Operands, out: Results | None, options: Options | None
+) -> Results:
     positions = operands[6]
     known = positions is not None and not isinstance(positions, jax.core.Tracer)
     if known and all(device.platform == "cpu" for device in positions.devices()):

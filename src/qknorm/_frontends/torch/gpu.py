@@ -10,12 +10,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._C import _increment_version
 
 from ..._spec.call import Operands, Results, Settings
 from ..._spec.memo import Memo
 from . import plain, tensors, trial
-from .direct import new_like
+from .direct import mark_written
 
 _FORWARD = (False,) * 6
 _passed: Memo[bool] = Memo()
@@ -27,9 +26,7 @@ def forward(settings: Settings, operands: Operands, out: Results | None = None) 
     if results is None:
         results = plain.forward(settings, operands)
         return results if out is None else plain.write(out, results)
-    if out is not None:
-        _increment_version(out[:1] if out[1] is None else out)
-    return results
+    return results if out is None else mark_written(out)
 
 
 def backward(
@@ -44,6 +41,10 @@ def backward(
 def why_plain(device: torch.device) -> str | None:
     """Why this GPU runs plain code, or None if nothing so far says that it must."""
     return tensors.WHY_NO_TRITON or _failures.get(device)
+
+
+def new_like(x: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
 def _forward(settings: Settings, operands: Operands, out: Results | None = None) -> Results:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from torch import is_grad_enabled
+from torch import get_num_threads, is_grad_enabled
 
 from ..._kernels.cpu import kernel
 from ..._spec.call import Operands, Results, Settings
@@ -16,23 +16,29 @@ def gradients(
     settings: Settings,
     operands: Operands,
     upstream: Results,
-    needs: Sequence[bool],
+    needs: tuple[bool, ...],
     traceable: Backward,
 ) -> Operands:
     """The gradients of the first six operands, or None where nothing depends on one."""
-    dq = upstream[0] if needs[0] or needs[2] or needs[4] else None
-    dk = upstream[1] if needs[1] or needs[3] or needs[5] else None
-    q, k = dq is not None, dk is not None
+    # With gradients enabled, a second derivative is coming.
+    is_direct, options = not (is_grad_enabled() or is_intercepted()), (settings, needs)
+    if is_direct and (
+        found := kernel.backward(operands, upstream, options, get_num_threads(), None)
+    ):
+        return found
+    q = upstream[0] is not None and (needs[0] or needs[2] or needs[4])
+    k = upstream[1] is not None and (needs[1] or needs[3] or needs[5])
     if not (q or k):
         return (None,) * 6
-    upstream = dq, dk
     wanted = (q, k, q and needs[2], k and needs[3], q and needs[4], k and needs[5])
-    if is_grad_enabled():  # a second derivative is coming
-        backward: Backward = plain.backward
-    elif is_intercepted():
-        backward = plain.backward if needs_plain_code(operands + upstream) else traceable
-    elif kernel.signature(operands, upstream):
-        backward = direct.backward
-    else:
-        backward = gpu.backward if is_readable_on_gpu(operands + upstream) else plain.backward
+    if is_direct and kernel.can_read(operands + upstream):
+        return direct.backward(settings, operands, upstream, wanted, options)
+
+    upstream = upstream[0] if q else None, upstream[1] if k else None
+    backward: Backward = plain.backward
+    if is_direct:
+        if is_readable_on_gpu(operands + upstream):
+            backward = gpu.backward
+    elif not (is_grad_enabled() or needs_plain_code(operands + upstream)):
+        backward = traceable
     return backward(settings, operands, upstream, wanted)

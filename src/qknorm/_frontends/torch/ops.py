@@ -8,11 +8,10 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
 from ..._kernels.cpu import kernel
 from ..._spec.call import Operands, Results, Settings
-from ..._spec.memo import Memo
 from ..._spec.validate import check_settled, check_twin
 from . import direct, gpu, plain, tensors
 from .gradients import gradients
@@ -25,42 +24,53 @@ _ARGUMENTS = (
     "bool has_head_axis"
 )
 _OPERANDS = 9
-_checked: Memo[bool] = Memo()
 
 
 def _unpack(arguments: Sequence[Any]) -> tuple[Settings, Operands]:
     return Settings(*arguments[_OPERANDS:]), tuple(arguments[:_OPERANDS])
 
 
-def _route(settings: Settings, operands: Operands, upstream: Results) -> ModuleType:
-    """Anyone can call an operator, so it validates too before the kernel reads raw memory."""
-    signature = kernel.signature(operands, upstream)
-    if signature is None or (signature, settings) not in _checked:
-        check_settled(tensors, settings, operands)
-        for name, dy, x in zip("qk", upstream, operands, strict=False):
-            if dy is not None:
-                check_twin(tensors, f"the gradient of {name}", dy, name, x)
-        if signature is not None:
-            _checked[signature, settings] = True
-    if signature is not None:
-        return direct
-    return gpu if tensors.is_readable_on_gpu(operands + upstream) else plain
+def _fallback(arrays: Operands) -> ModuleType:
+    return gpu if tensors.is_readable_on_gpu(arrays) else plain
 
 
+# Anyone can call an operator, so these two validate before the kernel reads raw memory.
 def _forward(*arguments: Any) -> list[Tensor]:
     settings, operands = _unpack(arguments)
-    route = _route(settings, operands, (None, None))
-    return [y for y in route.forward(settings, operands) if y is not None]
+    results = kernel.forward(operands, None, (settings,), get_num_threads(), False, None)
+    if results is None:
+        check_settled(tensors, settings, operands)
+        if kernel.can_read(operands):
+            results = direct.forward(settings, operands, None, (settings,))
+        else:
+            results = _fallback(operands).forward(settings, operands)
+    return [y for y in results if y is not None]
 
 
 def _backward(dq: Tensor | None, dk: Tensor | None, wanted: list[bool], *rest: Any) -> list[Tensor]:
     settings, operands = _unpack(rest)
-    sides = [dq is not None, dk is not None]
+    upstream, options = (dq, dk), (settings, *wanted)
+    found = kernel.backward(operands, upstream, options, get_num_threads(), None)
+    if found is None:
+        _check_backward(settings, operands, upstream, wanted)
+        if kernel.can_read(operands + upstream):
+            found = direct.backward(settings, operands, upstream, wanted, options)
+        else:
+            found = _fallback(operands + upstream).backward(settings, operands, upstream, wanted)
+    return [gradient for gradient in found if gradient is not None]
+
+
+def _check_backward(
+    settings: Settings, operands: Operands, upstream: Results, wanted: list[bool]
+) -> None:
+    sides = [dy is not None for dy in upstream]
     possible = [side and x is not None for side, x in zip(sides * 3, operands, strict=False)]
     if not any(sides) or wanted[:2] != sides or any(map(bool.__gt__, wanted, possible)):
         raise ValueError(f"wanted is {wanted}, but the gradients that can be had are {possible}")
-    route = _route(settings, operands, (dq, dk))
-    return [g for g in route.backward(settings, operands, (dq, dk), wanted) if g is not None]
+    check_settled(tensors, settings, operands)
+    for name, dy, x in zip("qk", upstream, operands, strict=False):
+        if dy is not None:
+            check_twin(tensors, f"the gradient of {name}", dy, name, x)
 
 
 def _forward_shapes(q: Tensor, k: Tensor | None, *rest: Any) -> list[Tensor]:

@@ -1,0 +1,71 @@
+#include "recipes.h"
+
+#include <string>
+#include <utility>
+
+namespace nb = nanobind;
+
+namespace qknorm {
+namespace {
+
+// A chain that is full starts afresh, which bounds both memory and the search.
+constexpr int kChains = 256, kLongestChain = 16;
+
+// Never changed once made. Comparing options runs Python, and so lets other threads file recipes.
+struct Entry {
+  std::string signature;
+  nb::tuple options;
+  std::shared_ptr<const Recipe> recipe;
+  std::shared_ptr<const Entry> next;
+  int length;
+};
+
+std::shared_ptr<const Entry>& chain_of(std::string_view signature) {
+  // Never freed: at exit, the interpreter that owns these objects is already gone.
+  static auto* const chains = new std::shared_ptr<const Entry>[kChains];
+  return chains[std::hash<std::string_view>{}(signature) % kChains];
+}
+
+bool matches(const nb::tuple& known, nb::handle options) {
+  if (PyTuple_GET_SIZE(options.ptr()) != PyTuple_GET_SIZE(known.ptr())) return false;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(known.ptr()); ++i) {
+    const nb::handle a = PyTuple_GET_ITEM(known.ptr(), i), b = PyTuple_GET_ITEM(options.ptr(), i);
+    if (!a.is(b) && !(a.type().is(b.type()) && a.equal(b))) return false;
+  }
+  return true;
+}
+
+Settings read_settings(const nb::tuple& s) {
+  if (s.size() != 11) throw nb::type_error("the kernel got the wrong settings");
+  return {NormKind(nb::cast<int>(s[0])), nb::cast<double>(s[1]), nb::cast<double>(s[2]),
+          nb::cast<bool>(s[3]),          nb::cast<bool>(s[4]),   nb::cast<int64_t>(s[5]),
+          nb::cast<bool>(s[6]),          nb::cast<double>(s[7]), nb::cast<double>(s[8]),
+          nb::cast<double>(s[9]),        nb::cast<bool>(s[10])};
+}
+
+}  // namespace
+
+Recipe::Recipe(nb::handle recipe)
+    : settings(read_settings(nb::cast<nb::tuple>(recipe[0]))),
+      makers(nb::cast<nb::tuple>(recipe[1])),
+      after(recipe[2]) {}
+
+std::shared_ptr<const Recipe> find_recipe(std::string_view signature, nb::handle options) {
+  const std::shared_ptr<const Entry> chain = chain_of(signature);
+  for (const Entry* entry = chain.get(); entry; entry = entry->next.get()) {
+    if (entry->signature == signature && matches(entry->options, options)) return entry->recipe;
+  }
+  return nullptr;
+}
+
+void file_recipe(std::string_view signature, nb::handle options,
+                 std::shared_ptr<const Recipe> recipe) {
+  std::shared_ptr<const Entry>& chain = chain_of(signature);
+  const auto older = chain;  // kept until the new entry is in place, since freeing it runs Python
+  const bool full = !older || older->length == kLongestChain;
+  chain = std::make_shared<const Entry>(
+      Entry{std::string(signature), nb::borrow<nb::tuple>(options), std::move(recipe),
+            full ? nullptr : older, full ? 1 : older->length + 1});
+}
+
+}  // namespace qknorm
