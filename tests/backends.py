@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 import qknorm
-from qknorm._kernels.cpu import kernel
+from qknorm._kernels.cpu import Recipe, kernel
 from qknorm._spec import ndarrays
 from qknorm._spec.call import rms_norm_settings
 from qknorm._spec.validate import check_qk_norm
@@ -91,7 +91,8 @@ class NumPy(Backend):
             norm = get("norm", qknorm.Norm())
             settings = check_qk_norm(ndarrays, operands, rope, get("query_scale", 1.0), norm)
         found = map_arrays(lambda x: self.wrap(np.full(x.shape, np.nan, x.dtype)), operands[:6])
-        kernel.backward(settings, operands, upstream, found, 0)
+        makers = tuple(None if x is None else lambda x=x: x for x in found)
+        kernel.backward(operands, upstream, None, 0, Recipe(settings, makers))
         return {name: x for name, x in zip(names, found, strict=True) if x is not None}
 
 

@@ -11,6 +11,7 @@ from .._op import qk_norm
 from .._spec.presets import PRESET_NAMES, preset
 from .._spec.settings import Array, LayerConfig, Norm, Rope
 from .._tools.files import SUFFIXES, check_destination, read_arrays, write_arrays
+from .layers import chosen_layer
 from .terminal import say
 
 _NAMES = ("q", "k", "q_weight", "k_weight", "positions")
@@ -72,10 +73,7 @@ def _layer(args: argparse.Namespace) -> LayerConfig | None:
         if args.layer is not None:
             raise ValueError("--layer would have no effect without --preset")
         return None
-    layers, index = preset(args.preset), args.layer or 0
-    if not 0 <= index < len(layers):
-        raise ValueError(f"--layer is {index}, but {args.preset} has layers 0 to {len(layers) - 1}")
-    return layers[index]
+    return chosen_layer(preset(args.preset), args.layer, args.preset)
 
 
 def _override(args: argparse.Namespace, part: str, settings: Any) -> Any:

@@ -18,6 +18,7 @@ from .._tools.check.frameworks import FRAMEWORKS, Port, call_port
 from .._tools.check.probe import Probe, make_probe
 from .._tools.check.search import diagnose
 from . import reports
+from .layers import chosen_layer
 from .terminal import say
 
 _DEFAULT_PRESET = "gemma3-4b"
@@ -83,11 +84,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _probe(args: argparse.Namespace) -> Probe:
-    name, index = args.config or args.preset or _DEFAULT_PRESET, args.layer or 0
-    layers = load_config(name) if args.config else preset(name)
-    if not 0 <= index < len(layers):
-        raise ValueError(f"--layer is {index}, but {name} has layers 0 to {len(layers) - 1}")
-    return make_probe(layers[index], args.dtype or "float32", not args.unscaled)
+    name = args.config or args.preset or _DEFAULT_PRESET
+    layer = chosen_layer(load_config(name) if args.config else preset(name), args.layer, name)
+    return make_probe(layer, args.dtype or "float32", not args.unscaled)
 
 
 def _describe(probe: Probe) -> str:

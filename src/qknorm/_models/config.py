@@ -3,12 +3,11 @@
 import os
 import reprlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from .._spec.settings import LayerConfig, Norm, Rope
 from .._spec.texts import count_in, read_json, section
-from .._spec.values import number, type_name
+from .._spec.values import file_path, number, type_name
 
 _MAX_BYTES = 4 << 20
 _MAX_LAYERS = 10_000
@@ -48,9 +47,9 @@ def load_config(path: str | os.PathLike[str]) -> tuple[LayerConfig, ...]:
         ValueError: The file is not such a config, or has a setting that the layers cannot honour.
         OSError: The file cannot be read.
     """
-    if not isinstance(path, (str, os.PathLike)):
-        raise TypeError(f"path must be a string or a path, but got {type_name(path)}")
-    file = Path(path, "config.json") if Path(path).is_dir() else Path(path)
+    file = file_path("path", path)
+    if file.is_dir():
+        file /= "config.json"
     return layers_of(read_json(file, _MAX_BYTES), str(file))
 
 

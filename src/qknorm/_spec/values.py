@@ -1,6 +1,8 @@
 """Checks of single values. Each returns the value as the plain Python type."""
 
 import numbers
+import os
+from pathlib import Path
 from typing import Any, Literal
 
 _INFINITY = float("inf")
@@ -48,3 +50,13 @@ def choice(name: str, value: Any, options: tuple[str, ...]) -> str:
     if value not in options:
         raise ValueError(f"{name} must be one of {', '.join(options)}, but got {value!r}")
     return value
+
+
+def file_path(name: str, value: Any, expected: str = "a string or a path") -> Path:
+    if not isinstance(value, (str, os.PathLike)):
+        raise TypeError(f"{name} must be {expected}, but got {type_name(value)}")
+    return Path(value)
+
+
+def optional_path(name: str, value: Any) -> Path | None:
+    return None if value is None else file_path(name, value, "a path or None")

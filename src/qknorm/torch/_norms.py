@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from .._frontends.torch.tensors import for_input
 from .._models.arguments import check_head_dim, weight_sizes
 from .._op import qk_norm, rms_norm
 from .._spec.settings import LayerConfig, check_config
@@ -24,11 +25,7 @@ class Weight(nn.Module):
         return f"{self.weight.shape[0]}, offset={self.offset}"
 
     def for_input(self, x: Tensor) -> Tensor:
-        """The weight in a dtype that goes with `x`. Autocast can leave it in a third one."""
-        weight = self.weight
-        return (
-            weight if weight.dtype in (torch.float32, getattr(x, "dtype", None)) else weight.float()
-        )
+        return for_input(self.weight, x)
 
 
 class RMSNorm(Weight):

@@ -94,3 +94,9 @@ def is_readable_on_gpu(tensors: Operands) -> bool:
         if type(x) not in _ORDINARY or not _has_storage(x) or x.is_neg() or x._is_zerotensor():
             return False
     return True
+
+
+def for_input(operand: Tensor, x: Tensor) -> Tensor:
+    """A weight or table in a dtype that goes with `x`. Autocast can leave it in a third one."""
+    fits = operand.dtype in (torch.float32, getattr(x, "dtype", None))
+    return operand if fits else operand.float()

@@ -8,17 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._frontends.torch.tensors import for_input
 from ..._op import qk_norm, rms_norm
 from ..._spec.settings import Norm
 from .families import EPS_NAMES
 from .replica import Unfusable, agree, failing_as, outcome, random, replica
 
 _TOLERANCE = 1e-5
-
-
-def for_input(operand: Tensor, x: Tensor) -> Tensor:
-    """A weight or table in a dtype that goes with `x`. Autocast can leave it in a third one."""
-    return operand if operand.dtype in (x.dtype, torch.float32) else operand.float()
 
 
 @dataclass(frozen=True)

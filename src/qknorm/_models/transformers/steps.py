@@ -10,10 +10,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..._frontends.torch.tensors import for_input
 from ..._op import qk_norm
 from ..._spec.settings import Norm, RopeTable
 from .families import Rotation
-from .formula import Formula, for_input
+from .formula import Formula
 from .waiting import Debt, Waiting, settled
 
 

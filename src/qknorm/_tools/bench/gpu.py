@@ -11,8 +11,9 @@ import torch
 
 from ..machine import describe_gpu, describe_machine
 from ..timing import interleaved
-from . import gpu_peers, ours, torch_peers
-from .grid import COMPILED, EAGER, LIMIT, OURS, Case, Contender, Unavailable
+from . import gpu_peers
+from .contenders import ON_ANY_DEVICE, checked
+from .grid import LIMIT, OURS, Case, Contender
 from .inputs import Inputs
 
 FORMAT = {"format": "qknorm-gpu-bench", "version": 1}
@@ -40,13 +41,9 @@ def _limit(inputs: Inputs) -> Iterator[Contender]:
     yield Contender(LIMIT, "train", lambda: (x.clone(), x + dy))
 
 
-_SOURCES: dict[str, Callable[[Inputs], Iterable[Contender]]] = {
-    OURS: ours.qknorm,
+_SOURCES = {
+    **ON_ANY_DEVICE,
     LIMIT: _limit,
-    EAGER: torch_peers.transformers_eager,
-    COMPILED: torch_peers.transformers_compiled,
-    torch_peers.PLAIN: torch_peers.plain_compiled,
-    torch_peers.FUNCTIONAL: torch_peers.functional,
     gpu_peers.LIGER: gpu_peers.liger,
     gpu_peers.FLASHINFER: gpu_peers.flashinfer,
 }
@@ -86,29 +83,12 @@ def judge(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def _checked_contenders(inputs: Inputs, skipped: dict[str, str]) -> list[Contender]:
-    torch.compiler.reset()
-    contenders = []
-    for name, source in _SOURCES.items():
-        try:
-            found = [c for c in source(inputs) if c.mode in inputs.case.modes]
-            for contender in found if name != LIMIT else ():
-                inputs.check(contender)
-            contenders += found
-        except Unavailable as reason:
-            skipped[name] = str(reason)
-        except Exception as error:  # peers build their kernels as they run, and fail in any way
-            if name in (OURS, LIMIT):
-                raise
-            skipped[f"{name} on {inputs.case}"] = repr(error)[:200]
-    return contenders
-
-
 def _time_case(
     case: Case, scratch: torch.Tensor, rounds: int, skipped: dict[str, str]
 ) -> Iterator[dict[str, Any]]:
     inputs = Inputs(case, scratch.device)
-    functions = {c: c.run for c in _checked_contenders(inputs, skipped)}
+    # Peers build their kernels as they run, and fail in any way.
+    functions = {c: c.run for c in checked(_SOURCES, inputs, skipped, Exception)}
 
     @contextmanager
     def setting(contender: Contender) -> Iterator[None]:

@@ -1,28 +1,25 @@
 """Running the benchmark. The result is a report: the dict that `--json` writes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch._dynamo.exc import BackendCompilerFailed
 
 from ..machine import describe_machine
 from ..timing import interleaved
-from . import allocator, growth, jax_peers, onnx_peer, ours, torch_peers
-from .grid import COMPILED, EAGER, LIMIT, OURS, Case, Contender, Unavailable
+from . import allocator, growth, jax_peers, onnx_peer
+from .contenders import ON_ANY_DEVICE, Sources, checked
+from .grid import LIMIT, OURS, Case, Contender
 from .inputs import Inputs
 from .targets import judge
 
 FORMAT = {"format": "qknorm-bench", "version": 1}
 
-_SOURCES: dict[str, Callable[[Inputs], Iterable[Contender]]] = {
-    OURS: ours.qknorm,
-    LIMIT: ours.limit,
-    EAGER: torch_peers.transformers_eager,
-    COMPILED: torch_peers.transformers_compiled,
-    torch_peers.PLAIN: torch_peers.plain_compiled,
-    torch_peers.FUNCTIONAL: torch_peers.functional,
-    onnx_peer.NAME: onnx_peer.onnx_runtime,
+_SOURCES: dict[str, Sources] = {
+    "torch": {**ON_ANY_DEVICE, onnx_peer.NAME: onnx_peer.onnx_runtime},
+    "jax": {"JAX": jax_peers.contenders},
 }
 
 
@@ -41,27 +38,9 @@ def run(cases: Iterable[Case], rounds: int, *, full: bool) -> dict[str, Any]:
     return report | {"targets": judge(report)}
 
 
-def _checked_contenders(inputs: Inputs, skipped: dict[str, str]) -> list[Contender]:
-    torch.compiler.reset()  # so that no call walks past the guards of earlier cases
-    contenders = []
-    sources = _SOURCES if inputs.case.framework == "torch" else {"JAX": jax_peers.contenders}
-    for name, source in sources.items():
-        try:
-            found = [c for c in source(inputs) if c.mode in inputs.case.modes]
-            for contender in found:
-                if contender.name != LIMIT:
-                    inputs.check(contender)
-            contenders += found
-        except Unavailable as reason:
-            skipped[name] = str(reason)
-        except torch._dynamo.exc.BackendCompilerFailed as error:
-            skipped[name] = f"torch.compile failed: {str(error).splitlines()[0]}"
-    return contenders
-
-
 def _time_case(case: Case, rounds: int, skipped: dict[str, str]) -> Sequence[dict[str, Any]]:
     inputs = Inputs(case)
-    contenders = _checked_contenders(inputs, skipped)
+    contenders = checked(_SOURCES[case.framework], inputs, skipped, BackendCompilerFailed)
     largest = inputs.xs[0].nbytes
 
     @contextmanager

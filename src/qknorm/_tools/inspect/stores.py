@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from ..._spec.extras import require
 from ..._spec.texts import MAX_JSON_BYTES, parse_json, read_json
-from ..._spec.values import type_name
+from ..._spec.values import file_path
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".gguf", ".json", ".bin", ".pt", ".pth")
@@ -29,11 +29,9 @@ class Store(Protocol):
 
 def locate(argument: str, source: object) -> tuple[Store, str | None]:
     """The folder that `source` means, and the file in it if it names one."""
-    if not isinstance(source, (str, os.PathLike)):
-        raise TypeError(f"{argument} must be a string or a path, but got {type_name(source)}")
+    path = file_path(argument, source).expanduser()
     if source == "":
         raise ValueError(f"{argument} is empty, but must name a checkpoint")
-    path = Path(source).expanduser()
     if path.is_dir():
         return Folder(path), None
     if path.is_file():

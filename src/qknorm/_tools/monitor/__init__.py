@@ -4,8 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from ..._spec.extras import require
-from ..._spec.values import count, number
-from ..paths import optional_path
+from ..._spec.values import count, number, optional_path
 
 if TYPE_CHECKING:
     from torch import nn

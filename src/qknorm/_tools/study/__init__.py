@@ -6,9 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from ..._spec.extras import require
-from ..._spec.values import count, flag, number, type_name
+from ..._spec.values import count, flag, number, optional_path, type_name
 from ..machine import describe_machine
-from ..paths import optional_path
 from .corpus import Corpus
 from .recipe import CONTROLS, DEFAULT_RATES, FULL_RATES, FULL_SEEDS, Recipe, Trial
 from .store import Store
