@@ -15,7 +15,7 @@ namespace qknorm {
 namespace {
 
 // Below this many elements each, waking another thread costs more than it saves.
-constexpr int64_t kElementsPerWorker = 24 << 10;
+constexpr int64_t kElementsPerWorker = 16 << 10;
 // Tasks are small, so that workers finish together, but not so small that starting one counts.
 constexpr int64_t kElementsPerTask = 64 << 10, kTasksPerWorker = 64;
 // Each task's sums of weight gradients must be cleared, kept and added up.
@@ -23,8 +23,8 @@ constexpr int64_t kElementsPerSumByte = 32, kSumBytes = 512 << 10;
 // Smaller results are worth keeping in the cache for whatever reads them next. The backward pass
 // reads twice as much, and so fills the cache at half this size.
 constexpr int64_t kStreamingBytes = 8 << 20;
-// The angles of a run stay in the first-level cache.
-constexpr int64_t kRunTokens = 16, kLongestRunHead = 512;
+// The angles of a run stay in the first-level cache. Going by head, longer reads matter more.
+constexpr int64_t kRunTokens = 16, kRunTokensByHead = 32, kLongestRunHead = 512;
 constexpr int64_t kCacheLine = 64;
 
 int64_t divide_up(int64_t n, int64_t by) { return (n + by - 1) / by; }
@@ -125,7 +125,7 @@ bool goes_by_head(const Plan& plan) {
     transposed |=
         heads_of(side) > 1 && std::abs(side.x.strides[heads - 1]) < std::abs(side.x.strides[heads]);
   }
-  const bool fits = plan.run == kRunTokens && plan.token_shape[heads - 1] >= kRunTokens;
+  const bool fits = plan.slots <= kLongestRunHead && plan.token_shape[heads - 1] >= kRunTokens;
   return transposed && fits && !plan.call.settings.whole_projection;
 }
 
@@ -229,8 +229,9 @@ void Job::prepare(int max_threads, bool fresh) {
 
   const int64_t rotated = call.settings.rotary_dim;
   plan_.slots = round_up(rotated, kWidestStep) + round_up(plan_.head_dim - rotated, kWidestStep);
-  plan_.run = rotated && plan_.slots > kLongestRunHead ? 1 : kRunTokens;
   plan_.by_head = goes_by_head(plan_);
+  plan_.run = rotated && plan_.slots > kLongestRunHead ? 1 : kRunTokens;
+  if (plan_.by_head) plan_.run = kRunTokensByHead;
   plan_.scratch = lay_out_scratch(plan_);
   plan_.sums = lay_out_sums(plan_);
   cut_into_tasks(plan_, elements, max_threads);

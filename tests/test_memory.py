@@ -124,6 +124,23 @@ def test_a_token_has_the_same_bits_alone_and_in_a_batch(cpu_kernel, dtype):
     assert all_same_bits(cpu_kernel.forward(**arguments | last), [y[:, -1:] for y in whole])
 
 
+@pytest.mark.parametrize("d", [128, 80])
+@pytest.mark.parametrize("kind", ["rms", "layer"])
+def test_a_head_has_the_same_bits_in_every_place_and_beside_any_other(cpu_kernel, d, kind):
+    arguments, upstream = random_call(tokens=(1,), heads=(1,), d=d, norm=Norm(kind=kind))
+    head, dy = arguments["q"][0, 0], upstream[0][0, 0]
+
+    def run(heads):
+        call, gradient = arguments | {"q": heads[None]}, np.tile(dy, (1, len(heads), 1))
+        y, dx = cpu_kernel.forward(**call)[0], cpu_kernel.gradients((gradient, None), **call)["q"]
+        return np.stack([y[0], dx[0]], 1)
+
+    kinds = np.stack([head, head * np.float32(1e30), head + 1000])  # the last two need care
+    order = np.random.default_rng(0).permutation(np.repeat([0, 1, 2], [45, 3, 3]))
+    alone = np.concatenate([run(one[None]) for one in kinds])
+    assert same_bits(run(kinds[order]), alone[order])
+
+
 def test_out_is_what_comes_back(dtype):
     x = np.ones((2, 1, 4), dtype)
     out = [np.empty_like(x), np.empty_like(x)]

@@ -28,6 +28,30 @@ def test_the_same_input_and_thread_count_give_the_same_bits(cpu_kernel, set_thre
     assert all(same_bits(first[name], other[name]) for other in others for name in first)
 
 
+@pytest.mark.parametrize(
+    ("form", "transposed"),
+    [
+        ({}, False),
+        ({}, True),
+        ({"norm": qknorm.Norm(kind="layer")}, False),
+        ({"per_head": True, "d": 24, "tokens": (3, 6001)}, False),
+    ],
+)
+def test_the_bits_do_not_depend_on_which_thread_takes_a_task(set_threads, form, transposed):
+    """With more threads than cores, some start late and the others take their tasks."""
+    backend = Torch("torch")
+    arguments, upstream = random_call(**{"tokens": (3, 1501), "d": 128} | form)
+    if transposed:
+        arguments |= {x: arguments[x].swapaxes(1, 2).copy().swapaxes(1, 2) for x in "qk"}
+    set_threads(1)
+    alone = backend.forward(**arguments)
+    set_threads(5)
+    assert all(all(map(same_bits, backend.forward(**arguments), alone)) for _ in range(4))
+    first, *others = (backend.gradients(upstream, **arguments) for _ in range(6))
+    check_gradients(first, upstream, arguments)
+    assert all(same_bits(first[name], other[name]) for other in others for name in first)
+
+
 @pytest.mark.parametrize("backend", [NumPy("numpy"), Torch("torch")], ids=repr)
 def test_several_python_threads_at_once(backend):
     def work(seed):
