@@ -13,7 +13,7 @@ find_package(OpenMP COMPONENTS CXX)
 
 nanobind_add_module(_cpu NOMINSIZE
   csrc/binding.cpp csrc/frequencies.cpp csrc/isa.cpp csrc/job.cpp csrc/pages.cpp
-  csrc/python_arrays.cpp csrc/recipes.cpp csrc/signature.cpp csrc/tasks.cpp
+  csrc/python_arrays.cpp csrc/recipes.cpp csrc/scratch.cpp csrc/signature.cpp csrc/tasks.cpp
   csrc/threads.cpp csrc/xla.cpp)
 target_link_libraries(_cpu PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(OpenMP_CXX_FOUND)

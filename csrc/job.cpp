@@ -4,31 +4,22 @@
 #include <cstdlib>
 #include <stdexcept>
 #include <string>
-#include <utility>
 
 #include "isa.h"
 #include "pages.h"
 #include "positions.h"
+#include "scratch.h"
+#include "sizes.h"
 #include "tasks.h"
 
 namespace qknorm {
 namespace {
 
-// Below this many elements each, waking another thread costs more than it saves.
-constexpr int64_t kElementsPerWorker = 16 << 10;
-// Tasks are small, so that workers finish together, but not so small that starting one counts.
-constexpr int64_t kElementsPerTask = 64 << 10, kTasksPerWorker = 64;
-// Each task's sums of weight gradients must be cleared, kept and added up.
-constexpr int64_t kElementsPerSumByte = 32, kSumBytes = 512 << 10;
 // Smaller results are worth keeping in the cache for whatever reads them next. The backward pass
 // reads twice as much, and so fills the cache at half this size.
 constexpr int64_t kStreamingBytes = 8 << 20;
 // The angles of a run stay in the first-level cache. Going by head, longer reads matter more.
 constexpr int64_t kRunTokens = 16, kRunTokensByHead = 32, kLongestRunHead = 512;
-constexpr int64_t kCacheLine = 64;
-
-int64_t divide_up(int64_t n, int64_t by) { return (n + by - 1) / by; }
-int64_t round_up(int64_t n, int64_t multiple) { return divide_up(n, multiple) * multiple; }
 
 void insert_axis(Array& array, int axis) {
   for (int i = array.axes++; i > axis; --i) {
@@ -110,8 +101,6 @@ void standardise(Plan& plan) {
   }
 }
 
-int64_t heads_of(const Side& side) { return side.x.present ? side.x.shape[side.x.axes - 2] : 0; }
-
 // In a transposed [B, H, T, d] input a token's heads lie far apart, often by a power of two, where
 // they compete for one set of the cache. Taking a few tokens of one head reads memory in order.
 bool goes_by_head(const Plan& plan) {
@@ -127,78 +116,6 @@ bool goes_by_head(const Plan& plan) {
   }
   const bool fits = plan.slots <= kLongestRunHead && plan.token_shape[heads - 1] >= kRunTokens;
   return transposed && fits && !plan.call.settings.whole_projection;
-}
-
-// Hands out offsets, each on a cache line of its own.
-class Offsets {
- public:
-  int64_t take(double rows, int64_t row_length, int item_size) {
-    // Sizes are taken in floating point: a broadcast input can claim more than any memory holds.
-    const double bytes = rows * row_length * item_size;
-    if (size_ + bytes > 0x1p46) throw std::bad_alloc();
-    return std::exchange(size_, size_ + round_up(int64_t(bytes), kCacheLine));
-  }
-  int64_t size() const { return size_; }
-
- private:
-  int64_t size_ = 0;
-};
-
-int64_t rows_of(const Array& parameter) { return parameter.present ? parameter.shape[0] : 0; }
-
-Scratch lay_out_scratch(const Plan& plan) {
-  Offsets offsets;
-  const int real = plan.dtype == DType::f64 ? 8 : 4, recent = plan.call.backward ? real : 0;
-  const auto table = [&](int64_t rows, int item_size) {
-    return offsets.take(rows, plan.slots, item_size);
-  };
-  Scratch scratch;
-  scratch.share = offsets.take(1, kCacheLine, 1);
-  int64_t heads = 0;
-  int item_size = 0;
-  for (int which : {0, 1}) {
-    const Side& side = plan.call.sides[which];
-    const int64_t weights = std::max<int64_t>(1, rows_of(side.weight));
-    const int64_t biases = std::max<int64_t>(1, rows_of(side.bias));
-    scratch.sides[which] = {table(weights, real), table(biases, real), table(weights, recent),
-                            table(biases, recent)};
-    heads = std::max(heads, heads_of(side));
-    item_size = std::max(item_size, side.x.item_size);
-  }
-  scratch.angles = table(plan.call.settings.rotary_dim ? plan.run : 0, real);
-  for (int64_t* row : {&scratch.live, &scratch.row}) *row = table(1, real);
-  scratch.angle_parts = table(plan.call.positions.present ? 1 + kFinePositions : 0, real);
-  // Most calls never touch these, and so never pay for their pages.
-  for (int64_t* token : {&scratch.x, &scratch.dy, &scratch.out, &scratch.rescaled}) {
-    *token = offsets.take(heads, plan.head_dim, item_size);
-  }
-  scratch.size = offsets.size();
-  return scratch;
-}
-
-GradientSums lay_out_sums(const Plan& plan) {
-  Offsets offsets;
-  GradientSums sums;
-  for (int which : {0, 1}) {
-    const Side& side = plan.call.sides[which];
-    sums.sides[which] = {offsets.take(rows_of(side.dweight), plan.slots, sizeof(double)),
-                         offsets.take(rows_of(side.dbias), plan.slots, sizeof(double))};
-  }
-  sums.size = offsets.size();
-  return sums;
-}
-
-void cut_into_tasks(Plan& plan, int64_t elements, int max_threads) {
-  const int64_t workers = std::max<int64_t>(
-      1, std::min<int64_t>({max_threads, plan.tokens, elements / kElementsPerWorker}));
-  const int64_t smallest = std::max(kElementsPerTask, kElementsPerSumByte * plan.sums.size);
-  const int64_t tasks = std::min({elements / smallest, workers * kTasksPerWorker,
-                                  kSumBytes / (1 + plan.sums.size), plan.tokens / plan.run});
-  const bool shared = workers > 1 && tasks >= 4 * workers;
-  plan.workers = int(workers);
-  plan.task_tokens =
-      shared ? round_up(divide_up(plan.tokens, tasks), plan.run) : divide_up(plan.tokens, workers);
-  plan.tasks = int(shared ? divide_up(plan.tokens, plan.task_tokens) : workers);
 }
 
 // Streaming needs every store to fill its cache line, and gains nothing on lines just read.

@@ -20,17 +20,17 @@ MISTAKES = {
         "(s.rotary_dim > 0) * kAfterRope",
     ),
     "test_queries_and_keys_have_a_weight_each": (
-        "csrc/kernel/kernel.cpp",
+        "csrc/kernel/side.h",
         "tables.fill(scratch_.weight, side_.weight,",
         "tables.fill(scratch_.weight, plan.call.sides[0].weight,",
     ),
     "test_the_multiplier_is_one_plus_gamma": (
-        "csrc/kernel/kernel.cpp",
+        "csrc/kernel/side.h",
         "settings.weight_offset",
         "0",
     ),
     "test_the_query_scale_is_applied_once_and_to_queries_alone": (
-        "csrc/kernel/kernel.cpp",
+        "csrc/kernel/side.h",
         "? plan.call.settings.query_scale :",
         "? 1.0 :",
     ),

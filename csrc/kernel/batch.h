@@ -49,7 +49,7 @@ class Batches {
           if (safe[i]) unit.write({m.mean[i], r[i], m.mean_h[i], mean_hn[i], r[i]}, stream);
         }
       };
-      if constexpr (std::is_same_v<Variant, AnyVariant>) {
+      if constexpr (kIsGeneral<Variant>) {
         write_each(tile.stream);
       } else {
         tile.stream ? write_each(true) : write_each(false);  // so that no store has to ask
@@ -82,9 +82,8 @@ class Batches {
       for (int i = 0; i < count; ++i) {
         const OneUnit unit(tile, cursor.take(), held[i]);
         const Terms<double> one = unit.means(unit.sums());
-        const auto put = [i](V& lanes, double value)
-                             QKNORM_LAMBDA { lanes = with_lane(lanes, i, Real(value)); };
-        put(all.v, one.v), put(all.vv, one.vv), put(all.h, one.h), put(all.hv, one.hv);
+        all = {with_lane(all.v, i, Real(one.v)), with_lane(all.vv, i, Real(one.vv)),
+               with_lane(all.h, i, Real(one.h)), with_lane(all.hv, i, Real(one.hv))};
       }
       return all;
     }

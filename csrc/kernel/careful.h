@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cfloat>
+#include <initializer_list>
 
 #include "unit.h"
 

@@ -77,7 +77,7 @@ class Head {
 
   template <bool Backward, bool Recentred>
   QKNORM_INLINE void add_sums(Real centre, Sums<Real>& sums) const {
-    constexpr bool wide = !Backward && !kShort && !std::is_same_v<Variant, AnyVariant>;
+    constexpr bool wide = !Backward && !kShort && !kIsGeneral<Variant>;
     walk([&](auto step) QKNORM_LAMBDA {
       constexpr int64_t slots_per_flush = (wide ? 32 : 16) * P::kSize;
       if (__builtin_expect(step.slot > 0 && (step.slot & (slots_per_flush - 1)) == 0, 0)) {
@@ -127,7 +127,7 @@ class Head {
       step.template prefetch<Format>(std::uintptr_t(rows_.x) + rows_.x_ahead);
       const P u = recall_u(step);
       P du;
-      if (!std::is_same_v<Variant, AnyVariant> && !is(kCentred)) {
+      if (!kIsGeneral<Variant> && !is(kCentred)) {
         // The same, with r moved into the other factors to save a product.
         const P gr = g * P::all(s.r);
         add_to(rows_.dweight, gr, u);

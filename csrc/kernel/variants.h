@@ -1,6 +1,8 @@
 // The kinds of call that the one source is specialised for.
 #pragma once
 
+#include <type_traits>
+
 #include "../plan.h"
 
 namespace qknorm {
@@ -30,6 +32,9 @@ struct AnyVariant {
            (s.kind == NormKind::none) * kNoNorm;
   }
 };
+
+template <class Variant>
+constexpr bool kIsGeneral = std::is_same_v<Variant, AnyVariant>;
 
 // A head that rotates whole, with every answer known at compile time. Its loops unroll, and its
 // tails vanish. A short unit is one such head, whose sums need no float64.

@@ -1,0 +1,176 @@
+// One worker's work on the queries or on the keys: it cuts runs of tokens into tiles.
+#pragma once
+
+#include "batch.h"
+#include "tables.h"
+#include "token_index.h"
+
+namespace qknorm {
+namespace {
+
+#if defined(QKNORM_GENERIC)
+constexpr bool kSpecialises = false;  // the fallback is not worth the build time
+#else
+constexpr bool kSpecialises = true;
+#endif
+
+double scale_of(const Plan& plan, int side) {
+  return side == 0 ? plan.call.settings.query_scale : 1.0;
+}
+
+template <class Format, bool Backward>
+class SideWorker {
+  using Real = typename Format::Real;
+  static constexpr int kItemSize = Format::kItemSize;
+  // Weight gradients move to float64 after about this many terms.
+  static constexpr int64_t kTermsPerFlush = 64;
+
+ public:
+  SideWorker(const Plan& plan, const Tables<Format>& tables, int which)
+      : plan_(plan),
+        tables_(tables),
+        side_(plan.call.sides[which]),
+        scratch_(plan.scratch.sides[which]),
+        sums_(plan.sums.sides[which]),
+        head_axis_(plan.token_axes),
+        tile_{AnyVariant(plan)} {
+    if (!side_.x.present) return;
+    const Settings& settings = plan.call.settings;
+    tables.fill(scratch_.weight, side_.weight, settings.weight_offset, scale_of(plan, which));
+    if (Backward) tables.clear_recent(side_.weight, scratch_.dweight);
+    if (settings.kind == NormKind::layer) {
+      tables.fill(scratch_.bias, side_.bias, 0, side_.bias.present ? scale_of(plan, which) : 0);
+      if (Backward) tables.clear_recent(side_.bias, scratch_.dbias);
+    }
+
+    any_strided_ =
+        is_strided(side_.x) || is_strided(side_.out) || (Backward && is_strided(side_.dy));
+    heads_ = side_.x.shape[head_axis_];
+    const auto per_head = [&](const Array& parameter) {
+      return parameter.present && parameter.shape[0] > 1 ? plan.slots : 0;
+    };
+    const auto per_token = [&](const Array& array) { return array.strides[head_axis_ - 1]; };
+    head_.x = head_stride(side_.x), token_.x = per_token(side_.x);
+    head_.out = head_stride(side_.out), token_.out = per_token(side_.out);
+    if (Backward) head_.dy = head_stride(side_.dy), token_.dy = per_token(side_.dy);
+    head_.weight = per_head(side_.weight), head_.bias = per_head(side_.bias);
+    token_.angles = settings.rotary_dim ? plan.slots : 0;
+    shares_parameters_ = !head_.weight || (side_.bias.present && !head_.bias);
+
+    rows_.weight = tables.template at<Real>(scratch_.weight);
+    rows_.bias = tables.template at<Real>(scratch_.bias);
+    rows_.dweight = tables.template at<Real>(scratch_.dweight);
+    rows_.dbias = tables.template at<Real>(scratch_.dbias);
+    rows_.angles = tables.template at<Real>(plan.scratch.angles);
+    rows_.live = tables.template at<Real>(plan.scratch.live);
+
+    auto& t = tile_;
+    t.heads_per_unit = settings.whole_projection ? heads_ : 1;
+    t.units_per_line = settings.whole_projection ? 1 : heads_;
+    t.line = token_, t.unit = t.head = head_;
+    t.eps = settings.eps;
+    t.rescaled = tables.template at<char>(plan.scratch.rescaled);
+    t.stream = plan.stream[which];
+    if (heads_ == 0) return;
+    t.inverse_count = 1.0 / double(t.heads_per_unit * plan.head_dim);
+    t.batch = batch_size<Format, Backward>(t.heads_per_unit * plan.head_dim);
+    const Strides next_batch = token_ * ((t.batch + t.units_per_line - 1) / t.units_per_line);
+    rows_.x_ahead = next_batch.x, rows_.dy_ahead = next_batch.dy;
+    using Variants = std::conditional_t<kSpecialises && sizeof(Real) == 4, Specialised, List<>>;
+    run_tile_ = tile_function<Format, Backward>(t.variant, Variants{});
+  }
+
+  void begin(int task) { task_ = task; }
+
+  // `count` tokens along the last token axis.
+  void run(const TokenIndex& index, int64_t count) {
+    if (heads_ == 0) return;
+    rows_.x = index.in(side_.x);
+    if (Backward) rows_.dy = index.in(side_.dy);
+    rows_.out = index.in(side_.out);
+    plan_.by_head ? run_by_head(count) : run_by_token(count);
+  }
+
+  void flush() {
+    tables_.flush_gradient(side_.dweight, scratch_.dweight, tables_.sums(task_, sums_.dweight));
+    tables_.flush_gradient(side_.dbias, scratch_.dbias, tables_.sums(task_, sums_.dbias));
+    terms_ = 0;
+  }
+
+ private:
+  void run_by_token(int64_t count) {
+    const int64_t terms = shares_parameters_ ? heads_ : 1;
+    const int64_t most = any_strided_ ? 1 : Backward ? 1 + (kTermsPerFlush - 1) / terms : count;
+    for (int64_t done = 0; done < count; done += most) {
+      tile_.first = rows_ + token_ * done;
+      tile_.lines = count - done < most ? count - done : most;
+      any_strided_ ? run_on_copies() : run_tile_(tile_);
+      count_terms(terms * tile_.lines);
+    }
+  }
+
+  void run_by_head(int64_t count) {
+    tile_.lines = 1, tile_.units_per_line = count, tile_.unit = token_;
+    for (int64_t h = 0; h < heads_; ++h) {
+      const bool last = h + 1 == heads_;
+      tile_.first = rows_ + head_ * h;
+      tile_.first.x_ahead = last ? count * token_.x - h * head_.x : head_.x;
+      tile_.first.dy_ahead = last ? count * token_.dy - h * head_.dy : head_.dy;
+      run_tile_(tile_);
+      if (shares_parameters_ || last) count_terms(count);
+    }
+  }
+
+  void count_terms(int64_t terms) {
+    if (Backward && (terms_ += terms) >= kTermsPerFlush) flush();
+  }
+
+  bool is_strided(const Array& array) const { return array.strides[head_axis_ + 1] != kItemSize; }
+
+  int64_t head_stride(const Array& array) const {
+    return is_strided(array) ? plan_.head_dim * kItemSize : array.strides[head_axis_];
+  }
+
+  // The kernel needs a head's channels side by side. Where they are not, it works on a copy.
+  __attribute__((noinline)) void run_on_copies() {
+    auto& first = tile_.first;
+    const int64_t row = plan_.head_dim * kItemSize;
+    const auto gathered = [&](const Array& array, const char* from, int64_t spare) {
+      if (!is_strided(array)) return from;
+      char* to = tables_.template at<char>(spare);
+      for (int64_t h = 0; h < heads_; ++h) {
+        copy_strided<kItemSize>(to + h * row, kItemSize, from + h * array.strides[head_axis_],
+                                array.strides[head_axis_ + 1], plan_.head_dim);
+      }
+      return static_cast<const char*>(to);
+    };
+    first.x = gathered(side_.x, first.x, plan_.scratch.x);
+    if (Backward) first.dy = gathered(side_.dy, first.dy, plan_.scratch.dy);
+    if (!is_strided(side_.out)) return run_tile_(tile_);
+    char* out = first.out;
+    first.out = tables_.template at<char>(plan_.scratch.out);
+    run_tile_(tile_);
+    for (int64_t h = 0; h < heads_; ++h) {
+      copy_strided<kItemSize>(out + h * side_.out.strides[head_axis_],
+                              side_.out.strides[head_axis_ + 1], first.out + h * row, kItemSize,
+                              plan_.head_dim);
+    }
+  }
+
+  const Plan& plan_;
+  const Tables<Format>& tables_;
+  const Side& side_;
+  const Scratch::PerSide& scratch_;
+  const GradientSums::PerSide& sums_;
+  const int head_axis_;
+  Rows<Real> rows_{};  // of the first head of the first token in hand
+  Strides token_, head_;
+  Tile<Real> tile_;
+  TileFunction<Real> run_tile_ = nullptr;
+  int task_ = 0;
+  int64_t heads_ = 0, terms_ = 0;
+  bool any_strided_ = false, shares_parameters_ = false;
+};
+
+}  // namespace
+}  // namespace qknorm

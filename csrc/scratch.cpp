@@ -1,0 +1,73 @@
+#include "scratch.h"
+
+#include <algorithm>
+#include <new>
+#include <utility>
+
+#include "sizes.h"
+
+namespace qknorm {
+namespace {
+
+// Hands out offsets, each on a cache line of its own.
+class Offsets {
+ public:
+  int64_t take(double rows, int64_t row_length, int item_size) {
+    // Sizes are taken in floating point: a broadcast input can claim more than any memory holds.
+    const double bytes = rows * row_length * item_size;
+    if (size_ + bytes > 0x1p46) throw std::bad_alloc();
+    return std::exchange(size_, size_ + round_up(int64_t(bytes), kCacheLine));
+  }
+  int64_t size() const { return size_; }
+
+ private:
+  int64_t size_ = 0;
+};
+
+int64_t rows_of(const Array& parameter) { return parameter.present ? parameter.shape[0] : 0; }
+
+}  // namespace
+
+Scratch lay_out_scratch(const Plan& plan) {
+  Offsets offsets;
+  const int real = plan.dtype == DType::f64 ? 8 : 4, recent = plan.call.backward ? real : 0;
+  const auto table = [&](int64_t rows, int item_size) {
+    return offsets.take(rows, plan.slots, item_size);
+  };
+  Scratch scratch;
+  scratch.share = offsets.take(1, kCacheLine, 1);
+  int64_t heads = 0;
+  int item_size = 0;
+  for (int which : {0, 1}) {
+    const Side& side = plan.call.sides[which];
+    const int64_t weights = std::max<int64_t>(1, rows_of(side.weight));
+    const int64_t biases = std::max<int64_t>(1, rows_of(side.bias));
+    scratch.sides[which] = {table(weights, real), table(biases, real), table(weights, recent),
+                            table(biases, recent)};
+    heads = std::max(heads, heads_of(side));
+    item_size = std::max(item_size, side.x.item_size);
+  }
+  scratch.angles = table(plan.call.settings.rotary_dim ? plan.run : 0, real);
+  for (int64_t* row : {&scratch.live, &scratch.row}) *row = table(1, real);
+  scratch.angle_parts = table(plan.call.positions.present ? 1 + kFinePositions : 0, real);
+  // Most calls never touch these, and so never pay for their pages.
+  for (int64_t* token : {&scratch.x, &scratch.dy, &scratch.out, &scratch.rescaled}) {
+    *token = offsets.take(heads, plan.head_dim, item_size);
+  }
+  scratch.size = offsets.size();
+  return scratch;
+}
+
+GradientSums lay_out_sums(const Plan& plan) {
+  Offsets offsets;
+  GradientSums sums;
+  for (int which : {0, 1}) {
+    const Side& side = plan.call.sides[which];
+    sums.sides[which] = {offsets.take(rows_of(side.dweight), plan.slots, sizeof(double)),
+                         offsets.take(rows_of(side.dbias), plan.slots, sizeof(double))};
+  }
+  sums.size = offsets.size();
+  return sums;
+}
+
+}  // namespace qknorm
