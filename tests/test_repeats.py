@@ -110,3 +110,20 @@ def test_results_are_ordinary_contiguous_tensors(monkeypatch, allocate, shape):
         y = qknorm.rms_norm(x, eps=Fraction(3))  # a call with a Fraction is never remembered
     assert_close(y, torch.full(shape, 0.5), check_stride=True)
     assert y.resize_(100).numel() == 100
+
+
+@pytest.mark.parametrize(
+    ("swapped", "data", "error", "message"),
+    [
+        (1, torch.empty(0), ValueError, r"weight has shape \(0,\)"),
+        (1, torch.ones(8).half(), TypeError, "weight has dtype float16"),
+        (0, torch.ones(9000, 8), ValueError, r"the gradient of x has shape \(3, 8\)"),
+    ],
+)
+def test_a_tensor_swapped_before_the_backward_pass_is_refused(swapped, data, error, message):
+    leaves = torch.randn(3, 8, requires_grad=True), torch.randn(8, requires_grad=True)
+    qknorm.rms_norm(*leaves).backward(torch.ones(3, 8))
+    y = qknorm.rms_norm(*leaves)
+    leaves[swapped].data = data
+    with pytest.raises(error, match=message):
+        y.backward(torch.ones(3, 8))

@@ -12,9 +12,9 @@ from torch import Tensor, get_num_threads
 
 from ..._kernels.cpu import kernel
 from ..._spec.call import Operands, Results, Settings
-from ..._spec.validate import check_settled, check_twin
+from ..._spec.validate import check_settled
 from . import direct, gpu, plain, tensors
-from .gradients import gradients
+from .gradients import check_backward, gradients
 
 _ARGUMENTS = (
     "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? q_bias, Tensor? k_bias, "
@@ -52,7 +52,8 @@ def _backward(dq: Tensor | None, dk: Tensor | None, wanted: list[bool], *rest: A
     upstream, options = (dq, dk), (settings, *wanted)
     found = kernel.backward(operands, upstream, options, get_num_threads(), None)
     if found is None:
-        _check_backward(settings, operands, upstream, wanted)
+        _check_wanted(operands, upstream, wanted)
+        check_backward(settings, operands, upstream)
         if kernel.can_read(operands + upstream):
             found = direct.backward(settings, operands, upstream, wanted, options)
         else:
@@ -60,17 +61,11 @@ def _backward(dq: Tensor | None, dk: Tensor | None, wanted: list[bool], *rest: A
     return [gradient for gradient in found if gradient is not None]
 
 
-def _check_backward(
-    settings: Settings, operands: Operands, upstream: Results, wanted: list[bool]
-) -> None:
+def _check_wanted(operands: Operands, upstream: Results, wanted: list[bool]) -> None:
     sides = [dy is not None for dy in upstream]
     possible = [side and x is not None for side, x in zip(sides * 3, operands, strict=False)]
     if not any(sides) or wanted[:2] != sides or any(map(bool.__gt__, wanted, possible)):
         raise ValueError(f"wanted is {wanted}, but the gradients that can be had are {possible}")
-    check_settled(tensors, settings, operands)
-    for name, dy, x in zip("qk", upstream, operands, strict=False):
-        if dy is not None:
-            check_twin(tensors, f"the gradient of {name}", dy, name, x)
 
 
 def _forward_shapes(q: Tensor, k: Tensor | None, *rest: Any) -> list[Tensor]:
