@@ -40,7 +40,10 @@ def test_a_run_has_every_peer_and_keeps_the_stored_format(small_benchmarks, tmp_
     keeps_the_fields_of(STORED, report)
 
 
-def test_the_model_benchmark_has_each_step_and_counts_what_is_saved(small_benchmarks, capsys):
+def test_the_model_benchmark_has_each_step_and_counts_what_is_saved(
+    small_benchmarks, monkeypatch, capsys
+):
+    monkeypatch.setattr("qknorm._tools.bench.model.has_bfloat16_products", lambda: True)
     assert main(["bench", "--model", "--rounds", "1", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert [row["step"] for row in report["rows"]] == ["prefill", "decode", "train"] * 4
@@ -49,6 +52,18 @@ def test_the_model_benchmark_has_each_step_and_counts_what_is_saved(small_benchm
     keeps_the_fields_of(STORED_MODEL, report)
     bench_model.show(STORED_MODEL)
     assert f"{STORED_MODEL['rows'][2]['saving']:.1%}" in capsys.readouterr().out
+
+
+def test_the_model_benchmark_skips_training_that_would_take_hours(
+    small_benchmarks, monkeypatch, capsys
+):
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False, raising=False)
+    assert main(["bench", "--model", "--rounds", "1", "--json"]) == 0
+    out, err = capsys.readouterr()
+    rows = json.loads(out)["rows"]
+    assert [row["dtype"] for row in rows if row["step"] == "train"] == ["float32"] * 2
+    assert len(rows) == 10
+    assert "Skipped training in bfloat16" in err
 
 
 def gpu_report_from_the_cpu():

@@ -1,5 +1,6 @@
 """`qknorm bench --model`: time a whole Gemma 3 270M-shaped model, patched and unpatched."""
 
+import sys
 from typing import Any
 
 from .._spec.extras import require
@@ -11,7 +12,12 @@ def measure(rounds: int) -> dict[str, Any]:
     require("transformers", "transformers")
     from .._tools.bench import model
 
-    return model.run(model.gemma_config(), terminal.with_progress(model.CASES), rounds)
+    cases = list(model.CASES)
+    if not model.has_bfloat16_products():
+        cases = [case for case in cases if (case.dtype, case.step) != ("bfloat16", "train")]
+        reason = "PyTorch has no fast bfloat16 matrix products for this CPU"
+        print(f"Skipped training in bfloat16: {reason}", file=sys.stderr)
+    return model.run(model.gemma_config(), terminal.with_progress(cases), rounds)
 
 
 def _verdict(value: float, target: float) -> str:

@@ -44,6 +44,13 @@ CASES = tuple(
 )
 
 
+def has_bfloat16_products() -> bool:
+    """Without oneDNN's, PyTorch takes minutes over one bfloat16 backward pass of this model."""
+    return bool(
+        torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
 def gemma_config() -> Any:
     layers = preset(PRESET)
     options: dict[str, Any] = {
