@@ -26,7 +26,7 @@ gpu: $(VENV)/.test-tools
 	$(BIN)/qknorm bench --device cuda
 
 fuzz: $(VENV)/.test-tools
-	FUZZ_CALLS=100000 OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 tests/test_fuzz.py
+	FUZZ_CALLS=100000 OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 tests/op/test_fuzz.py
 
 mutants: $(VENV)/.test-tools
 	$(BIN)/python scripts/mutate_kernel.py

@@ -14,10 +14,10 @@ from pathlib import Path
 import transformers
 
 import qknorm
-from qknorm._models.transformers.families import QUERY_NORM_NAMES
+from qknorm._patch.families import QUERY_NORM_NAMES
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(ROOT / "tests" / "support"))
 
 from patch_models import all_fused, build, inputs_for, largest_error, outcome  # noqa: E402
 

@@ -41,7 +41,7 @@ import sys, pytest
 sys.meta_path[:] = [f for f in sys.meta_path if "ScikitBuild" not in type(f).__name__]
 import qknorm
 assert qknorm.__file__.startswith(sys.argv[1]), qknorm.__file__
-sys.exit(10 + pytest.main(["-q", "--tb=no", "tests/test_pitfalls.py", "-k", sys.argv[2]]))
+sys.exit(10 + pytest.main(["-q", "--tb=no", "tests/op/test_pitfalls.py", "-k", sys.argv[2]]))
 """
 
 

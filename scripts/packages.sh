@@ -14,7 +14,7 @@ environment wheel
 PATH=$VIRTUAL_ENV/bin pip install --quiet --only-binary :all: repaired/*.whl
 PATH=$VIRTUAL_ENV/bin qknorm demo
 pip install --quiet "$TORCH" "${TEST_TOOLS[@]}"
-pytest -q "$ROOT/tests/test_threads.py"  # such as that it runs on PyTorch's threads
+pytest -q "$ROOT/tests/op/test_threads.py"  # such as that it runs on PyTorch's threads
 
 echo "The sdist, with clang"
 environment sdist "${TEST_TOOLS[@]}"

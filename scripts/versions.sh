@@ -7,6 +7,7 @@ environment venv "$TORCH" "${TEST_TOOLS[@]}" accelerate peft \
   "safetensors==0.5.*" "ml_dtypes==0.5.*" "gguf==0.17.*" "matplotlib==3.8.*" \
   triton==3.7.1  # the one that PyTorch 2.13 ships with
 install
-pytest -q -n 2 --dist loadgroup "${CONFORMANCE[@]}" tests/test_patch*.py \
-  tests/test_{errors,spec,cli,torch,jax,jax_sharding,layers,flax,config,inspect_files}.py \
-  tests/test_triton_{compile,routes}.py -k "not (avx2 or generic or odd or guarded)"
+pytest -q -n 2 --dist loadgroup "${CONFORMANCE[@]}" tests/patch tests/op/test_{errors,spec}.py \
+  tests/frontends/test_{torch,jax,jax_sharding}.py tests/layers/test_{layers,flax,config}.py \
+  tests/tools/test_{cli,inspect_files}.py tests/triton/test_triton_{compile,routes}.py \
+  -k "not (avx2 or generic or odd or guarded)"

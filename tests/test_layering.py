@@ -6,11 +6,12 @@ from pathlib import Path
 import qknorm
 
 LAYERS = [
+    {"_util"},
     {"_spec", "reference"},
     {"_kernels"},
     {"_frontends"},
     {"_op"},
-    {"_models", "torch", "flax"},
+    {"_layers", "_patch", "torch", "flax"},
     {"_tools"},
     {"__init__"},
     {"_cli", "__main__"},

@@ -33,18 +33,18 @@ __all__ = [
 _LOADED_ON_USE = {
     "check": "._tools.check",
     "inspect": "._tools.inspect",
-    "load_config": "._models.config",
+    "load_config": "._layers.config",
     "monitor": "._tools.monitor",
-    "patch": "._models.transformers",
+    "patch": "._patch",
     "study": "._tools.study",
-    "unpatch": "._models.transformers",
+    "unpatch": "._patch",
 }
 
 if TYPE_CHECKING:
     from . import flax as flax
     from . import torch as torch
-    from ._models.config import load_config
-    from ._models.transformers import patch, unpatch
+    from ._layers.config import load_config
+    from ._patch import patch, unpatch
     from ._tools.check import check
     from ._tools.inspect import inspect
     from ._tools.monitor import monitor

@@ -3,10 +3,10 @@
 import argparse
 from typing import Any
 
-from .._spec.extras import require
-from .._spec.values import count
 from .._tools.bench import grid, plot
 from .._tools.bench.targets import fastest_peer, ratio
+from .._util.extras import require
+from .._util.values import count
 from . import bench_gpu, bench_model, reports, terminal
 from .terminal import duration, say, show_table
 

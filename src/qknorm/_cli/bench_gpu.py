@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from .._spec.extras import require
 from .._tools.bench.grid import COMPILED, EAGER, LIMIT, OURS
 from .._tools.bench.targets import fastest_peer, ratio
+from .._util.extras import require
 from . import terminal
 from .terminal import duration, say, show_table
 

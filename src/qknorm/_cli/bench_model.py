@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from .._spec.extras import require
+from .._util.extras import require
 from . import terminal
 from .terminal import duration, say, show_table
 

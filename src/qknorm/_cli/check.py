@@ -10,7 +10,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from .._models.config import load_config
+from .._layers.config import load_config
 from .._spec.presets import PRESET_NAMES, preset
 from .._spec.validate import FLOATS
 from .._tools.check.exchange import read_outputs, read_probe, write_probe

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from rich.text import Text
 
-from .._spec.values import count, number
 from .._tools.monitor import THRESHOLD, plot, reading
 from .._tools.monitor.records import Record, as_json
+from .._util.values import count, number
 from . import reports, terminal
 from .terminal import printable, say
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .._spec.extras import require
 from .._tools.files import check_destination, replacing
+from .._util.extras import require
 
 _STDOUT = Path("-")
 

@@ -8,7 +8,7 @@ from numpy import ndarray
 
 from .._spec.call import Operands, Options, Results, Settings
 from .._spec.outputs import WritingFramework
-from .._spec.values import type_name
+from .._util.values import type_name
 from . import numpy as numpy
 
 _package = sys.modules[__name__]

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple, TypeAlias
 
+from .._util.values import number, type_name
 from .settings import GEMMA_NORM, Array, Norm, Rope, RopeTable, check_norm, rotated_channels
-from .values import number, type_name
 
 OPERAND_NAMES = (
     "q", "k", "q_weight", "k_weight", "q_bias", "k_bias", "positions", "rope.cos", "rope.sin"

@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from .._util.values import type_name
 from .call import Operands, Results
 from .settings import Array
 from .validate import Framework, check_twin
-from .values import type_name
 
 # Whether two strided views overlap is NP-hard. Those that slicing makes need a handful of steps.
 _MAX_WORK = 100_000

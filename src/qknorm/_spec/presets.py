@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from .._util.values import choice
 from .settings import LayerConfig, Rope
-from .values import choice
 
 
 class _Size(NamedTuple):

@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from .values import choice, count, flag, number, type_name
+from .._util.values import choice, count, flag, number, type_name
 
 Array: TypeAlias = Any
 """A NumPy, PyTorch or JAX array."""

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from .._util.values import type_name
 from .call import LAYER_NORM, NO_NORM, OPERAND_NAMES, RMS_NORM, Operands, Settings, qk_norm_settings
 from .settings import Array, Norm, Rope, RopeTable
-from .values import type_name
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")

@@ -13,9 +13,9 @@ from typing import IO
 
 import numpy as np
 
-from .._spec.extras import require
 from .._spec.settings import Array
-from .._spec.texts import refuse_lfs_pointer
+from .._util.extras import require
+from .._util.texts import refuse_lfs_pointer
 
 SUFFIXES = (".npz", ".safetensors")
 _MAX_DEFLATION = 1040  # the most that deflate can shrink anything

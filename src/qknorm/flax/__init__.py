@@ -1,6 +1,6 @@
 """Flax (linen) modules, with the parameter tree of the official Gemma code."""
 
-from .._spec.extras import require
+from .._util.extras import require
 
 require("flax", "jax")
 

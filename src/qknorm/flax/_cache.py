@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._models.arguments import cache_shape, check_room
-from .._models.visibility import HIDDEN, Tokens
+from .._layers.arguments import cache_shape, check_room
+from .._layers.visibility import HIDDEN, Tokens
 from .._spec.settings import Array, LayerConfig
 from .._spec.validate import FLOATS
 

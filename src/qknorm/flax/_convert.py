@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from .._models.arguments import weight_sizes
-from .._spec.extras import require
+from .._layers.arguments import weight_sizes
 from .._spec.settings import Array, LayerConfig, check_config
-from .._spec.values import type_name
+from .._util.extras import require
+from .._util.values import type_name
 
 
 class _Link(NamedTuple):

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from .._models.visibility import Tokens, in_bands, visible
+from .._layers.visibility import Tokens, in_bands, visible
 from .._spec.settings import Array, LayerConfig
 
 _QUERIES_AT_ONCE = 128  # bounds the logits held at one time, forward and backward

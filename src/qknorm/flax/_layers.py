@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from .._frontends import jax as arrays
-from .._models.arguments import can_overfill, check_cache, check_inputs
-from .._models.visibility import HIDDEN, Tokens
+from .._layers.arguments import can_overfill, check_cache, check_inputs
+from .._layers.visibility import HIDDEN, Tokens
 from .._op import rms_norm
 from .._spec.settings import Array, LayerConfig
 from . import _cache

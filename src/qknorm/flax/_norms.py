@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import linen as nn
 
-from .._models.arguments import check_head_dim, weight_sizes
+from .._layers.arguments import check_head_dim, weight_sizes
 from .._op import qk_norm
 from .._spec.settings import Array, LayerConfig, check_config
 

@@ -1,6 +1,6 @@
 """PyTorch modules."""
 
-from .._spec.extras import require
+from .._util.extras import require
 
 require("torch", "torch")
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._models.visibility import HIDDEN, Tokens
+from .._layers.visibility import HIDDEN, Tokens
 
 
 class Cache:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from .._models.visibility import Tokens, in_bands, visible
+from .._layers.visibility import Tokens, in_bands, visible
 from .._spec.settings import LayerConfig
 
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu
 
 from .._frontends.torch import tensors
-from .._models.arguments import cache_shape, can_overfill, check_cache, check_inputs, check_room
-from .._models.visibility import HIDDEN, Tokens
+from .._layers.arguments import cache_shape, can_overfill, check_cache, check_inputs, check_room
+from .._layers.visibility import HIDDEN, Tokens
 from .._spec.settings import LayerConfig, check_config
 from ._cache import Cache
 from ._core import Core

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .._frontends.torch.tensors import for_input
-from .._models.arguments import check_head_dim, weight_sizes
+from .._layers.arguments import check_head_dim, weight_sizes
 from .._op import qk_norm, rms_norm
 from .._spec.settings import LayerConfig, check_config
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..._spec.call import Operands, Results, Settings
-from ..._spec.memo import Memo
+from ..._util.memo import Memo
 from . import plain, tensors, trial
 from .direct import mark_written
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, Gemma3TextConfig
 
-from ..._models.transformers import patch
+from ..._patch import patch
 from ..._spec.presets import preset
 from ..machine import describe_machine
 from . import allocator

@@ -3,7 +3,7 @@
 from statistics import geometric_mean
 from typing import Any
 
-from ..._spec.extras import require
+from ..._util.extras import require
 from .grid import LIMIT, OURS
 from .targets import ratio
 

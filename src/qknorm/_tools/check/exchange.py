@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._spec.extras import require
 from ..._spec.settings import Array, LayerConfig, Norm, Rope
-from ..._spec.texts import parse_json, read_json
+from ..._util.extras import require
+from ..._util.texts import parse_json, read_json
 from ..files import check_destination, read_arrays, replacing
 from .probe import Probe, make_probe
 

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..._spec.extras import require
 from ..._spec.settings import Array
-from ..._spec.values import choice, type_name
+from ..._util.extras import require
+from ..._util.values import choice, type_name
 from .probe import Probe
 
 Port: TypeAlias = Callable[[Array, Array, Array, Array, Array], Any]

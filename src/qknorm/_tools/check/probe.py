@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._spec.settings import Array, LayerConfig, check_config
 from ..._spec.validate import FLOATS
-from ..._spec.values import choice, flag
+from ..._util.values import choice, flag
 
 # The first row repeats one token: at rising positions, which shows RoPE's frequencies, and then at
 # position 0 in falling sizes, which shows eps. Probe files rely on this layout.

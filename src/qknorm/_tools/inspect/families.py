@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from ..._spec.texts import count_in, section
-from ..._spec.values import count, number
+from ..._util.texts import count_in, section
+from ..._util.values import count, number
 
 MAX_LAYERS = 10_000
 

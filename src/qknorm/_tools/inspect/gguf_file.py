@@ -8,7 +8,7 @@ import math
 import struct
 from typing import Any
 
-from ..._spec.extras import require
+from ..._util.extras import require
 from .tensors import File, Header, Tensor
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))

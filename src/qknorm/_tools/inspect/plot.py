@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..._spec.extras import require
+from ..._util.extras import require
 from .report import Inspection
 
 

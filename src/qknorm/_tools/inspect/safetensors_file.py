@@ -1,6 +1,6 @@
 """The header of a safetensors file. The format's own reader needs the whole file on disk."""
 
-from ..._spec.texts import MAX_JSON_BYTES, parse_json
+from ..._util.texts import MAX_JSON_BYTES, parse_json
 from .tensors import File, Header, Tensor
 
 

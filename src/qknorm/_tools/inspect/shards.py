@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePath
 
-from ..._spec.texts import refuse_lfs_pointer
+from ..._util.texts import refuse_lfs_pointer
 from .gguf_file import read_gguf
 from .safetensors_file import read_safetensors
 from .stores import Store

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..._spec.extras import require
-from ..._spec.texts import MAX_JSON_BYTES, parse_json, read_json
-from ..._spec.values import file_path
+from ..._util.extras import require
+from ..._util.texts import MAX_JSON_BYTES, parse_json, read_json
+from ..._util.values import file_path
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".gguf", ".json", ".bin", ".pt", ".pth")

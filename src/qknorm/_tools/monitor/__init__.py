@@ -3,8 +3,8 @@
 import os
 from typing import TYPE_CHECKING
 
-from ..._spec.extras import require
-from ..._spec.values import count, number, optional_path
+from ..._util.extras import require
+from ..._util.values import count, number, optional_path
 
 if TYPE_CHECKING:
     from torch import nn

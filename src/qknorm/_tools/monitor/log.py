@@ -4,7 +4,7 @@ import json
 import mmap
 from pathlib import Path
 
-from ..._spec.texts import encoding_of, parse_json
+from ..._util.texts import encoding_of, parse_json
 from ..files import check_destination
 from .records import FORMAT, Record, as_json
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from ..._models.visibility import Tokens, visible
+from ..._layers.visibility import Tokens, visible
 from ..._spec.settings import LayerConfig
 from ...torch import Attention, QKNorm
 from .masks import by_matrix, by_order, without_padding

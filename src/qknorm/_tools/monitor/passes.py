@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..._spec.values import flag, type_name
+from ..._util.values import flag, type_name
 from ...torch import Attention, QKNorm
 from . import own_layers, their_layers
 from .log import Log

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._spec.extras import require
+from ..._util.extras import require
 from .records import Record
 
 TITLES = {

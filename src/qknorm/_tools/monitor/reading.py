@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..._spec.extras import require
-from ..._spec.texts import read_text
+from ..._util.extras import require
+from ..._util.texts import read_text
 from . import monitor
 from .records import Record
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ..._spec.extras import require
-from ..._spec.values import count, flag, number, optional_path, type_name
+from ..._util.extras import require
+from ..._util.values import count, flag, number, optional_path, type_name
 from ..machine import describe_machine
 from .corpus import Corpus
 from .recipe import CONTROLS, DEFAULT_RATES, FULL_RATES, FULL_SEEDS, Recipe, Trial

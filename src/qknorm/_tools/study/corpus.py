@@ -7,7 +7,7 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
-from ..._spec.texts import read_text
+from ..._util.texts import read_text
 
 _MIN_BYTES = 10_000
 _MAX_BYTES = 256 << 20

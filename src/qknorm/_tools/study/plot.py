@@ -3,7 +3,7 @@
 from statistics import fmean
 from typing import Any
 
-from ..._spec.extras import require
+from ..._util.extras import require
 from .summary import capped_loss, grouped
 
 _STYLES = {

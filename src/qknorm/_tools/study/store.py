@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..._spec.texts import read_json
-from ..._spec.values import number
+from ..._util.texts import read_json
+from ..._util.values import number
 from ..files import replacing
 from .corpus import Corpus
 from .recipe import Recipe, Trial

@@ -1,0 +1,1 @@
+"""What the PyTorch and Flax layers share, and model configs."""

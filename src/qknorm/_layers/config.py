@@ -1,0 +1,141 @@
+"""The layers that a Gemma 3 `config.json` describes."""
+
+import os
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from .._spec.settings import LayerConfig, Norm, Rope
+from .._util.texts import count_in, read_json, section
+from .._util.values import file_path, number, type_name
+
+_MAX_BYTES = 4 << 20
+_MAX_LAYERS = 10_000
+_GLOBAL, _LOCAL = "full_attention", "sliding_attention"
+
+# What transformers takes for a key that is left out.
+_DEFAULTS = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "rms_norm_eps": 1e-6,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 6,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+}
+# Settings that the layers have no choice in, and the values that agree with them.
+_FIXED = {
+    "model_type": ("gemma3_text", "gemma3"),
+    "hidden_activation": ("gelu_pytorch_tanh", "gelu_new"),
+    "attention_bias": (False,),
+    "attention_dropout": (0,),
+    "use_bidirectional_attention": (False,),
+    "is_causal": (True,),
+    "partial_rotary_factor": (1,),
+}
+
+
+def load_config(path: str | os.PathLike[str]) -> tuple[LayerConfig, ...]:
+    """The layers of a Gemma 3 model, from its `config.json` or the folder that holds it.
+
+    Raises:
+        ValueError: The file is not such a config, or has a setting that the layers cannot honour.
+        OSError: The file cannot be read.
+    """
+    file = file_path("path", path)
+    if file.is_dir():
+        file /= "config.json"
+    return layers_of(read_json(file, _MAX_BYTES), str(file))
+
+
+def layers_of(config: Mapping[str, Any], source: str) -> tuple[LayerConfig, ...]:
+    try:
+        _check_fixed(config)
+        return _layers(section(config, "text_config") or config)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{source}: {error}") from None
+
+
+def _layers(given: Mapping[str, Any]) -> tuple[LayerConfig, ...]:
+    _check_fixed(given)
+    if given.get("model_type") != "gemma3_text" and not given.keys() & _DEFAULTS.keys():
+        raise ValueError("it has none of Gemma 3's settings, such as hidden_size or text_config")
+    config = {**_DEFAULTS, **given}
+    eps = number("rms_norm_eps", config["rms_norm_eps"], "non-negative")
+    scalar = number("query_pre_attn_scalar", config["query_pre_attn_scalar"], "positive")
+    cap = config.get("attn_logit_softcapping")
+
+    def layer(kind: str) -> LayerConfig:
+        return LayerConfig(
+            embed_dim=count_in(config, "hidden_size"),
+            hidden_dim=count_in(config, "intermediate_size"),
+            num_heads=count_in(config, "num_attention_heads"),
+            num_kv_heads=count_in(config, "num_key_value_heads"),
+            head_dim=count_in(config, "head_dim"),
+            query_scale=scalar**-0.5,
+            rope=_rope(config, kind),
+            window=count_in(config, "sliding_window") if kind == _LOCAL else None,
+            soft_cap=None if cap is None else number("attn_logit_softcapping", cap, "positive"),
+            norm=Norm(eps=eps),
+            block_eps=eps,
+        )
+
+    kinds = _layer_types(config)
+    layers = {kind: layer(kind) for kind in sorted(set(kinds))}
+    return tuple(layers[kind] for kind in kinds)
+
+
+def _layer_types(config: Mapping[str, Any]) -> list[str]:
+    layers, kinds = count_in(config, "num_hidden_layers"), config.get("layer_types")
+    if layers > _MAX_LAYERS:
+        raise ValueError(f"num_hidden_layers is {layers}, but the limit is {_MAX_LAYERS}")
+    if kinds is None:
+        pattern = count_in(config, "sliding_window_pattern")
+        return [_LOCAL if (i + 1) % pattern else _GLOBAL for i in range(layers)]
+    if not isinstance(kinds, list) or len(kinds) != layers:
+        got = f"{len(kinds)} entries" if isinstance(kinds, list) else type_name(kinds)
+        raise ValueError(f"layer_types must list num_hidden_layers = {layers} kinds, but got {got}")
+    for kind in kinds:
+        _honour("layer_types", kind, (_GLOBAL, _LOCAL))
+    return kinds
+
+
+def _rope(config: Mapping[str, Any], kind: str) -> Rope:
+    by_kind = section(config, "rope_parameters")
+    for key in by_kind:
+        _honour("a key of rope_parameters", key, (_GLOBAL, _LOCAL))
+    # As in transformers, the older keys fill in the base, and `rope_scaling` overrides the rest.
+    base_key = "rope_theta" if kind == _GLOBAL else "rope_local_base_freq"
+    parts = {f"rope_parameters.{kind}": section(by_kind, kind)}
+    if kind == _GLOBAL:
+        parts["rope_scaling"] = section(config, "rope_scaling")
+    base, factor, rope_type = number(base_key, config[base_key], "positive"), None, "default"
+    for name, part in parts.items():
+        _check_fixed(part)
+        rope_type = part.get("rope_type", part.get("type", rope_type))
+        _honour(f"{name}.rope_type", rope_type, ("default", "linear"))
+        base = number(f"{name}.rope_theta", part.get("rope_theta", base), "positive")
+        if rope_type == "linear":
+            factor = number(f"{name}.factor", part.get("factor", factor), "positive")
+        elif part.get("factor") not in (None, 1):
+            raise ValueError(f"{name}.factor would have no effect, since rope_type is not 'linear'")
+    return Rope(base=base, factor=factor if factor and rope_type == "linear" else 1.0)
+
+
+def _check_fixed(config: Mapping[str, Any]) -> None:
+    for key, allowed in _FIXED.items():
+        if config.get(key) is not None:
+            _honour(key, config[key], allowed)
+
+
+def _honour(name: str, value: object, allowed: tuple[object, ...]) -> None:
+    if value not in allowed:
+        raise ValueError(
+            f"{name} is {reprlib.repr(value)}, but the layers can honour only "
+            f"{' or '.join(map(repr, allowed))}"
+        )

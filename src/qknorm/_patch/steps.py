@@ -1,0 +1,112 @@
+"""What a patched forward calls in place of its norms and its RoPE function.
+
+Whichever of the two comes first returns a `Waiting`, and the second does both in one pass.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._frontends.torch.tensors import for_input
+from .._op import qk_norm
+from .._spec.settings import Norm, RopeTable
+from .families import Rotation
+from .formula import Formula
+from .waiting import Debt, Waiting, settled
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one attention layer is fused.
+
+    Attributes:
+        norm_classes: The name and class of each of its norms.
+        formula: What each of them computes.
+        norm: The same, as it acts on the heads that RoPE sees.
+        rotation: `None` for a layer without RoPE.
+        heads_first: Whether RoPE sees `[B, H, T, d]`, not `[B, T, H, d]`.
+    """
+
+    norm_classes: tuple[tuple[str, type[nn.Module]], ...]
+    formula: Formula
+    norm: Norm
+    rotation: Rotation | None = None
+    heads_first: bool = False
+
+
+def norm_first(plan: Plan, norm: nn.Module, x: Tensor) -> Waiting:
+    return Waiting(x, Debt(plan, norm), lambda: norm(x))
+
+
+def rope_last(own_rope: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    heads, tables = _heads_and_tables(args, kwargs)
+    reason = "RoPE gets a tensor that is not a norm's result"
+    if all(isinstance(x, Waiting) and x.debt.is_open for x in heads):
+        plan, norms = heads[0].debt.details[0], [x.debt.details[1] for x in heads]
+        try:
+            results = _fused(plan, [x.x for x in heads], norms, tables)
+            return results if len(heads) == 2 else results[0]
+        except (ValueError, TypeError) as error:
+            reason = str(error)
+    args, kwargs = settled((args, kwargs), reason)
+    return own_rope(*args, **kwargs)
+
+
+def rope_first(own_rope: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    heads, tables = _heads_and_tables(args, kwargs)
+    if len(heads) == 1:
+        return Waiting(heads[0], Debt(*tables), partial(own_rope, *args, **kwargs))
+    return (
+        Waiting(heads[0], Debt(*tables), lambda: own_rope(*args, **kwargs)[0]),
+        Waiting(heads[1], Debt(*tables), lambda: own_rope(*args, **kwargs)[1]),
+    )
+
+
+def norm_last(plan: Plan, norm: nn.Module, x: Tensor | Waiting) -> Tensor:
+    if isinstance(x, Waiting):
+        reason = ""
+        if x.debt.is_open:
+            try:
+                return _fused(plan, [x.x], [norm], x.debt.details)[0]
+            except (ValueError, TypeError) as error:
+                reason = str(error)
+        x = x.settle(reason)
+    return plan.formula.run(norm, x)
+
+
+def _heads_and_tables(args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], list[Tensor]]:
+    """Families call `(q, k, cos, sin)`, `(x, cos, sin)` or `(q, k, table)`, with options after."""
+    arrays = [x for x in (*args, *kwargs.values()) if isinstance(x, (Tensor, Waiting))]
+    count = 2 if arrays[1].ndim == arrays[0].ndim else 1
+    return arrays[:count], arrays[count:]  # type: ignore[return-value]
+
+
+def _fused(
+    plan: Plan, heads: Sequence[Tensor], norms: Sequence[nn.Module], tables: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
+    assert plan.rotation is not None
+    if plan.heads_first:
+        heads = [x.transpose(-3, -2) for x in heads]
+    formula, q, k = plan.formula, heads[0], heads[1] if len(heads) == 2 else None
+    cos, sin = plan.rotation.cos_sin(tables)
+    channels = 2 * cos.shape[-1]
+    rope = RopeTable(
+        cos=for_input(cos, q),
+        sin=for_input(sin, q),
+        rotary_dim=None if channels == q.shape[-1] else int(channels),
+        interleaved=plan.rotation.interleaved,
+    )
+    results = qk_norm(
+        q,
+        k,
+        formula.weight(norms[0], q),
+        None if k is None else formula.weight(norms[1], k),
+        rope=rope,
+        norm=plan.norm,
+        q_bias=formula.bias(norms[0], q),
+        k_bias=None if k is None else formula.bias(norms[1], k),
+    )[: len(heads)]
+    return tuple([y.transpose(-3, -2) for y in results]) if plan.heads_first else results

@@ -1,0 +1,1 @@
+"""What any program needs: extras, text files, and checks of single values."""

@@ -1,0 +1,94 @@
+"""Random calls of the op."""
+
+import numpy as np
+
+import qknorm
+from qknorm import Norm, Rope
+
+ROPE = qknorm.Rope()
+
+
+def random_call(
+    dtype=np.float32,
+    *,
+    tokens=(2, 5),
+    heads=(4, 2),
+    d=64,
+    rope=ROPE,
+    norm=qknorm.Norm(),  # noqa: B008
+    per_head=False,
+    table=False,
+    weight_dtype=None,
+    seed=0,
+):
+    """The arguments of a `qk_norm` call, with random weights, and upstream gradients."""
+    rng = np.random.default_rng(seed)
+    weight_dtype = weight_dtype or dtype
+
+    def normal(shape, scale=1.0, dtype=dtype):
+        return (scale * rng.standard_normal(shape)).astype(dtype)
+
+    arguments = {"k": None, "rope": rope, "norm": norm, "query_scale": 0.37}
+    upstream = [None, None]
+    for i, (side, count) in enumerate(zip("qk", heads, strict=False)):
+        arguments[side] = normal((*tokens, count, d), (3.0, 0.2)[i])
+        upstream[i] = normal((*tokens, count, d))
+        if norm is not None:
+            shape = (count, d) if per_head else (count * d if norm.extent == "projection" else d,)
+            arguments[f"{side}_weight"] = normal(shape, 0.5, weight_dtype)
+            if norm.kind == "layer":
+                arguments[f"{side}_bias"] = normal(shape, 0.5, weight_dtype)
+    if rope is not None and table:
+        theta = rng.uniform(0, 7, (*tokens, (rope.rotary_dim or d) // 2))
+        # Not of unit length, as in YaRN, so that the rotation does not keep a head's norm.
+        cos, sin = ((1.1 * f(theta)).astype(weight_dtype) for f in (np.cos, np.sin))
+        pairing = {"rotary_dim": rope.rotary_dim, "interleaved": rope.interleaved}
+        arguments["rope"] = qknorm.RopeTable(cos=cos, sin=sin, **pairing)
+    elif rope is not None:
+        arguments["positions"] = rng.integers(-3000, 131_072, tokens).astype(np.int32)
+    return arguments, tuple(upstream)
+
+
+def same_bits(a, b):
+    return a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes()
+
+
+VARIANTS = {
+    "gemma": {"d": 256},
+    "d64": {"d": 64},
+    "d72": {"d": 72},
+    "d80": {"d": 80},
+    "d96": {"d": 96},
+    "d128": {"d": 128, "rope": Rope(base=1e6, factor=8)},
+    "odd-without-rope": {"d": 37, "rope": None},
+    "queries-alone": {"heads": (3,)},
+    "rope-alone": {"norm": None},
+    "scale-alone": {"norm": None, "rope": None},
+    "plain-weight": {"norm": Norm(weight_offset=0, eps=1e-5)},
+    "float32-weights": {"weight_dtype": np.float32},
+    "partial": {"d": 163, "rope": Rope(rotary_dim=70)},
+    "interleaved": {"d": 200, "rope": Rope(interleaved=True, rotary_dim=132)},
+    "table": {"d": 136, "table": True},
+    "float32-table": {"table": True, "weight_dtype": np.float32, "rope": Rope(interleaved=True)},
+    "layer": {"d": 80, "norm": Norm(kind="layer")},
+    "per-head": {"norm": Norm(kind="layer"), "per_head": True, "rope": Rope(interleaved=True)},
+    "projection": {"d": 72, "norm": Norm(extent="projection")},
+    "after-rope": {"d": 72, "norm": Norm(after_rope=True), "table": True},
+    "cohere": {"d": 128, "norm": Norm(kind="layer"), "rope": Rope(interleaved=True)},
+    "llama4": {"d": 128, "norm": Norm(after_rope=True), "rope": Rope(interleaved=True)},
+    "everything": {
+        "d": 90,
+        "norm": Norm(kind="layer", extent="projection", after_rope=True),
+        "rope": Rope(interleaved=True, rotary_dim=34),
+    },
+}
+
+
+def scattered(x, rng):
+    """The same values, with the axes in any order in memory, gaps between them, some reversed."""
+    order, steps = rng.permutation(x.ndim), rng.choice([1, 1, 1, 2, 3, -1], x.ndim)
+    memory = np.full([x.shape[i] * abs(steps[i]) + 1 for i in order], 99, x.dtype)
+    view = memory.transpose(np.argsort(order))[tuple(slice(1, None) for _ in order)]
+    view = view[tuple(slice(None, None, step) for step in steps)]
+    view[...] = x
+    return view

@@ -1,0 +1,222 @@
+"""What the Triton kernels need beyond the conformance suite: their own paths, and their memory."""
+
+import contextlib
+from unittest import mock
+
+import mpmath
+import numpy as np
+import pytest
+import torch
+from backends import BF16, DTYPES, call_op, differentiable, map_arrays
+from cases import random_call, same_bits
+from oracle import check_forward, check_gradients, conforms
+from torch_backends import from_torch, to_torch
+from triton_backends import TRITON_BACKENDS, cpu_as_gpu, interpreter, kernels_alone
+
+from qknorm import Norm, Rope
+from qknorm._spec.call import rms_norm_settings
+
+pytest.importorskip("triton")
+from triton.runtime.interpreter import interpreter_builder
+
+from qknorm._kernels.triton import kernels, launch
+
+LONG = {
+    "head": {"d": 8200, "heads": (2, 1)},
+    "layer": {"d": 8203, "heads": (2,), "rope": Rope(rotary_dim=5000), "norm": Norm(kind="layer")},
+    "rope-alone": {"d": 8200, "heads": (2,), "norm": None, "rope": Rope(interleaved=True)},
+    "queries-but-not-keys": {"d": 200, "heads": (35, 3), "norm": Norm(extent="projection")},
+    "everything": {
+        "d": 4200,
+        "heads": (3, 1),
+        "norm": Norm(kind="layer", extent="projection", after_rope=True),
+        "table": True,
+    },
+}
+
+
+@pytest.fixture(params=TRITON_BACKENDS, ids=repr)
+def triton(request):
+    return request.param
+
+
+@pytest.mark.parametrize("variant", LONG)
+def test_groups_too_long_for_registers(triton, variant):
+    dtype = DTYPES[variant in ("head", "rope-alone")]  # float32 or bfloat16
+    arguments, upstream = random_call(dtype, tokens=(2,), **LONG[variant])
+    arguments["q"][1] *= dtype.type(1e30)
+    conforms(triton, arguments, upstream)
+
+
+def test_a_long_group_in_float64_and_in_place(triton):
+    arguments, upstream = random_call(np.float64, tokens=(2,), **LONG["queries-but-not-keys"])
+    check_gradients(triton.gradients(upstream, **arguments), upstream, arguments)
+    q, k = arguments["q"].copy(), arguments["k"].copy()
+    triton.forward(**arguments | {"q": q, "k": k}, out=(q, k))
+    check_forward((q, k), arguments)
+
+
+@pytest.mark.parametrize("per_head", [False, True])
+@pytest.mark.parametrize("limit", ["_ENOUGH_PROGRAMS", "_MOST_PROGRAMS"])
+def test_programs_that_work_through_several_tiles(triton, monkeypatch, limit, per_head):
+    monkeypatch.setattr(launch, limit, 5)
+    norm = Norm(kind="layer", eps=0)
+    conforms(triton, *random_call(tokens=(19,), heads=(5, 1), d=200, norm=norm, per_head=per_head))
+
+
+@pytest.mark.parametrize("tokens", [1, 4096, 2**31 + 1, 2**36])
+def test_the_grid_stays_within_the_limits_of_cuda_and_rocm(tokens):
+    x = torch.empty(tokens, 8192, dtype=torch.bfloat16, device="meta")
+    with cpu_as_gpu("gfx942"), mock.patch.object(kernels, "stage", mock.MagicMock()) as stage:
+        launch.forward(rms_norm_settings(1e-6, 1.0), (x, *[None] * 8), (x, None))
+    ((programs,),), call = stage.__getitem__.call_args.args, stage.__getitem__().call_args
+    threads, steps = 64 * call.kwargs["num_warps"], call.args[4]
+    assert threads <= 1024 and programs * threads < 2**32 and programs * steps >= tokens
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [Rope(base=1), Rope(base=0.01), Rope(factor=0.001), Rope(base=1e300), Rope(rotary_dim=2)],
+    ids=["constant", "rising", "turns-a-position", "vanishing", "one-pair"],
+)
+def test_unusual_frequencies(triton, rope):
+    conforms(triton, *random_call(rope=rope))
+
+
+@pytest.mark.parametrize(("dtype", "allowed"), [(np.float32, 2e-7), (np.float64, 1e-8)])
+def test_far_angles_are_nearer_the_truth_than_float64_angles(triton, dtype, allowed):
+    positions, q = np.array([2**31 - 1, 1 - 2**31, 1_234_567_891]), np.zeros((3, 1, 192), dtype)
+    q[..., :96] = 1
+    y, _ = triton.forward(q=q, k=None, norm=None, rope=Rope(factor=0.7), positions=positions)
+    with mpmath.workdps(40):
+        wavelengths = [0.7 * mpmath.mpf(10_000) ** (mpmath.mpf(i) / 96) for i in range(96)]
+        exact = np.array(
+            [[complex(mpmath.expj(int(p) / w)) for w in wavelengths] for p in positions]
+        )
+    assert np.abs(y[:, 0] - np.concatenate([exact.real, exact.imag], -1)).max() < allowed
+
+
+@pytest.mark.parametrize("axis", range(4))
+def test_offsets_beyond_2_to_the_31_elements(triton, axis):
+    """Each stride fits 32 bits, and its product with an index does not."""
+    arguments, _ = random_call(BF16, tokens=(4, 4), heads=(4,), d=4)
+    tensors = map_arrays(lambda x: to_torch(x).to(triton.device), arguments)
+    strides = [2**30 - 64 if i == axis else step for i, step in enumerate(tensors["q"].stride())]
+    q = torch.empty_strided((4,) * 4, strides, dtype=torch.bfloat16, device=triton.device)
+    q.copy_(tensors["q"])  # on the CPU, the pages between the elements are never touched
+    with triton.context():
+        call_op(tensors | {"q": q, "out": (q, None)})
+    check_forward((from_torch(q), None), arguments)
+
+
+@pytest.mark.parametrize("leaves", [("k",), ("q_weight",), ("k_bias", "q")], ids=str)
+def test_each_gradient_is_the_same_when_others_are_not_wanted(triton, leaves):
+    arguments, upstream = random_call(norm=Norm(kind="layer"))
+    found = triton.gradients(upstream, **arguments)
+    with triton.context():
+        tensors, dys = map_arrays(triton.wrap, (arguments, upstream))
+        wanted = [tensors[name].requires_grad_() for name in leaves]
+        loss = sum((y * dy).sum() for y, dy in zip(call_op(tensors), dys, strict=True))
+        some = map_arrays(from_torch, torch.autograd.grad(loss, wanted))
+    check_gradients(found | dict(zip(leaves, some, strict=True)), upstream, arguments)
+
+
+def test_runs_repeat_bit_for_bit(triton):
+    arguments, upstream = random_call(tokens=(3000 if triton.device == "cuda" else 40,))
+    first, second = (triton.gradients(upstream, **arguments).values() for _ in range(2))
+    assert all(map(same_bits, first, second))
+
+
+@contextlib.contextmanager
+def recording():
+    """The interpreter's memory traffic, as (launch, program, what, addresses)."""
+    events, builder = [], interpreter_builder
+    launches = mock.Mock(wraps=builder.set_grid_dim)
+
+    def noting(what, method, mask_index):
+        def note(*args):
+            addresses = args[0].data[args[mask_index].data].tolist() if args else []
+            events.append((launches.call_count, builder.grid_idx, what, addresses))
+            return method(*args)
+
+        return note
+
+    with (
+        cpu_as_gpu(),
+        interpreter(),
+        kernels_alone(),
+        mock.patch.multiple(
+            builder,
+            set_grid_dim=launches,
+            create_masked_load=noting("load", builder.create_masked_load, 1),
+            create_masked_store=noting("store", builder.create_masked_store, 2),
+            create_barrier=noting("barrier", builder.create_barrier, None),
+        ),
+    ):
+        yield events
+
+
+def addresses_of(*tensors):
+    found = []
+    for x in tensors:
+        offsets = np.tensordot(x.stride(), np.indices(x.shape), 1)
+        found += (x.data_ptr() + x.element_size() * offsets).ravel().tolist()
+    return found
+
+
+RAGGED = {
+    "gemma": {"d": 256},
+    "partial": {"d": 75, "rope": Rope(rotary_dim=22), "table": True},
+    "interleaved": {"d": 75, "rope": Rope(rotary_dim=22, interleaved=True), "per_head": True},
+    "projection": {"d": 72, "norm": Norm(kind="layer", extent="projection")},
+    "long": LONG["queries-but-not-keys"],
+}
+
+
+@pytest.mark.parametrize("variant", RAGGED)
+def test_in_place_has_no_race_in_any_order_of_programs_and_threads(variant):
+    tensors = map_arrays(
+        to_torch, random_call(tokens=(7,), **{"heads": (5, 3)} | RAGGED[variant])[0]
+    )
+    out = tensors["q"], tensors["k"]
+    with recording() as events:
+        call_op(tensors | {"out": out})
+    last = events[-1][0]
+    assert last == (2 if variant == "long" else 1)  # q and k share a launch
+    readers, unsettled, written = {}, set(), []
+    for _, program, what, addresses in (event for event in events if event[0] == last):
+        if what == "load":
+            unsettled.update(addresses)
+            for address in addresses:
+                readers.setdefault(address, []).append(program)
+        elif what == "barrier":
+            unsettled.clear()
+        else:
+            assert unsettled.isdisjoint(addresses)
+            assert all(readers[address] == [program] for address in addresses)
+            written += addresses
+    assert all(len(readers[address]) == 1 for address in written)
+    assert sorted(written) == sorted(addresses_of(*out))
+
+
+@pytest.mark.parametrize("variant", RAGGED)
+def test_backward_stays_inside_its_arrays_and_writes_each_element_once(variant):
+    call = random_call(tokens=(7,), **{"heads": (5, 3)} | RAGGED[variant])
+    (tensors, upstream), given, scratch = map_arrays(to_torch, call), [], []
+    map_arrays(given.append, (tensors, upstream))
+    leaves = [tensors[name].requires_grad_() for name in differentiable(tensors)]
+    with recording():
+        results = call_op(tensors)
+
+    def keep(*arguments, allocate=launch._scratch):
+        scratch.append(allocate(*arguments))
+        return scratch[-1]
+
+    with recording() as events, mock.patch.object(launch, "_scratch", keep):
+        dq, dk = torch.autograd.grad(results, leaves, upstream)[:2]
+    loaded, stored = (
+        [address for _, _, what, addresses in events if what == kind for address in addresses]
+        for kind in ("load", "store")
+    )
+    assert set(loaded) <= set(addresses_of(*given, *scratch))
+    assert sorted(stored) == sorted(addresses_of(dq, dk, *scratch))
