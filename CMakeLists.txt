@@ -12,9 +12,10 @@ find_package(Threads REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 
 nanobind_add_module(_cpu NOMINSIZE
-  csrc/binding.cpp csrc/frequencies.cpp csrc/isa.cpp csrc/job.cpp csrc/pages.cpp
-  csrc/python_arrays.cpp csrc/recipes.cpp csrc/scratch.cpp csrc/signature.cpp csrc/tasks.cpp
-  csrc/threads.cpp csrc/xla.cpp)
+  csrc/bindings/call_cache.cpp csrc/bindings/python.cpp csrc/bindings/python_arrays.cpp
+  csrc/bindings/signature.cpp csrc/bindings/xla.cpp
+  csrc/runtime/frequencies.cpp csrc/runtime/isa.cpp csrc/runtime/job.cpp csrc/runtime/pages.cpp
+  csrc/runtime/scratch.cpp csrc/runtime/tasks.cpp csrc/runtime/threads.cpp)
 target_link_libraries(_cpu PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_cpu PRIVATE OpenMP::OpenMP_CXX)
@@ -32,7 +33,7 @@ endif()
 
 set(QKNORM_OPTIMISE -O2 CACHE STRING "The kernel's optimisation level")
 
-# One source, built once for each instruction set. csrc/isa.cpp chooses at run time.
+# One source, built once for each instruction set. csrc/runtime/isa.cpp chooses at run time.
 function(add_kernel isa)
   string(TOUPPER ${isa} upper)
   add_library(kernel_${isa} OBJECT csrc/kernel/kernel.cpp)

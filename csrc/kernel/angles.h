@@ -3,7 +3,7 @@
 // They depend on the position alone, so a key has the same bits in a prefill and in a decode step.
 #pragma once
 
-#include "../plan.h"
+#include "../runtime/plan.h"
 #include "vector.h"
 
 namespace qknorm {

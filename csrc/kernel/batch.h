@@ -1,15 +1,15 @@
-// A tile's units, a batch at a time: measure each, take all their roots at once, write each.
+// A tile's groups, a batch at a time: measure each, take all their roots at once, write each.
 //
-// Adding up a vector's lanes, the root and the division are a long wait for one head. With a unit
-// in each lane, a batch waits once. A unit's result does not depend on the lane that it gets.
+// Adding up a vector's lanes, the root and the division are a long wait for one head. With a group
+// in each lane, a batch waits once. A group's result does not depend on the lane that it gets.
 #pragma once
 
-#include "careful.h"
+#include "overflow.h"
 
 namespace qknorm {
 namespace {
 
-// As many units as have lanes, and stay in the first-level cache from one pass to the next.
+// As many groups as have lanes, and stay in the first-level cache from one pass to the next.
 template <class Format, bool Backward>
 constexpr int batch_size(int64_t channels) {
   constexpr int64_t bytes = 8 << 10, lanes = kLanes<typename Format::Real>;
@@ -21,7 +21,7 @@ template <class Format, class Variant, bool Backward>
 class Batches {
   using Real = typename Format::Real;
   using V = Vec<Real>;
-  using OneUnit = Unit<Format, Variant, Backward>;
+  using OneGroup = Group<Format, Variant, Backward>;
   static constexpr int kMost =
       batch_size<Format, Backward>(Variant::kShort ? Variant::kFixedDim : 1);
 
@@ -30,12 +30,12 @@ class Batches {
     const Variant variant(tile.variant);
     const bool centred = variant.form & kCentred, no_norm = variant.form & kNoNorm;
     const int size = Variant::kShort ? kMost : tile.batch;
-    typename OneUnit::Held held[kMost];
+    typename OneGroup::Rotated rotated[kMost];
     Cursor<Real> cursor(tile);
-    for (int64_t start = 0, end = tile.lines * tile.units_per_line; start < end; start += size) {
+    for (int64_t start = 0, end = tile.lines * tile.groups_per_line; start < end; start += size) {
       const int count = int(end - start < size ? end - start : size);
       const auto m =
-          Moments<V>::of(no_norm ? Terms<V>{} : means(tile, cursor, count, held), centred);
+          Moments<V>::of(no_norm ? Terms<V>{} : means(tile, cursor, count, rotated), centred);
       const V mean_square = no_norm ? splat(Real(1)) : m.variance + Real(tile.eps);
       const V r = 1 / square_root(mean_square), mean_hn = m.covariance * r;
       auto safe = in_range<Real>(mean_square);
@@ -45,8 +45,8 @@ class Batches {
       const auto write_each = [&](bool stream) QKNORM_LAMBDA {
 #pragma GCC unroll 1
         for (int i = 0; i < count; ++i) {
-          const OneUnit unit(tile, cursor.take(), held[i]);
-          if (safe[i]) unit.write({m.mean[i], r[i], m.mean_h[i], mean_hn[i], r[i]}, stream);
+          const OneGroup group(tile, cursor.take(), rotated[i]);
+          if (safe[i]) group.write({m.mean[i], r[i], m.mean_h[i], mean_hn[i], r[i]}, stream);
         }
       };
       if constexpr (kIsGeneral<Variant>) {
@@ -56,20 +56,20 @@ class Batches {
       }
       if (__builtin_expect(all_set(safe), 1)) continue;
       for (int i = 0; i < count; ++i) {
-        if (!safe[i]) run_carefully<Format, Backward>(tile, start + i);
+        if (!safe[i]) run_with_rescaling<Format, Backward>(tile, start + i);
       }
     }
   }
 
  private:
-  // Lane i is for the i-th unit from `cursor` on.
+  // Lane i is for the i-th group from `cursor` on.
   static QKNORM_INLINE Terms<V> means(const Tile<Real>& tile, Cursor<Real> cursor, int count,
-                                      typename OneUnit::Held* held) {
+                                      typename OneGroup::Rotated* rotated) {
     if constexpr (Variant::kShort) {
       V v[kMost], vv[kMost], h[kMost], hv[kMost];
 #pragma GCC unroll 1
       for (int i = 0; i < count; ++i) {
-        const Sums<Real> sums = OneUnit(tile, cursor.take(), held[i]).sums();
+        const Sums<Real> sums = OneGroup(tile, cursor.take(), rotated[i]).sums();
         v[i] = sums.v.vector(), vv[i] = sums.vv.vector();
         h[i] = sums.h.vector(), hv[i] = sums.hv.vector();
       }
@@ -80,8 +80,8 @@ class Batches {
     } else {
       Terms<V> all{};
       for (int i = 0; i < count; ++i) {
-        const OneUnit unit(tile, cursor.take(), held[i]);
-        const Terms<double> one = unit.means(unit.sums());
+        const OneGroup group(tile, cursor.take(), rotated[i]);
+        const Terms<double> one = group.means(group.sums());
         all = {with_lane(all.v, i, Real(one.v)), with_lane(all.vv, i, Real(one.vv)),
                with_lane(all.h, i, Real(one.h)), with_lane(all.hv, i, Real(one.hv))};
       }

@@ -9,7 +9,7 @@
 // Going backward, g is the gradient of y, and h = g * w that of n.
 #pragma once
 
-#include "steps.h"
+#include "channels.h"
 #include "tile.h"
 
 namespace qknorm {
@@ -68,31 +68,31 @@ class Head {
 
  public:
   // Whichever of u and g the first pass had to rotate, for the second.
-  struct Held {
-    Vec<Real> rotated[kShort ? Variant::kFixedDim / kLanes<Real> : 1];
+  struct Rotated {
+    Vec<Real> vectors[kShort ? Variant::kFixedDim / kLanes<Real> : 1];
   };
 
-  QKNORM_INLINE Head(Variant variant, Rows<Real> rows, Held& held)
-      : variant_(variant), rows_(rows), held_(held) {}
+  QKNORM_INLINE Head(Variant variant, Rows<Real> rows, Rotated& rotated)
+      : variant_(variant), rows_(rows), rotated_(rotated) {}
 
   template <bool Backward, bool Recentred>
   QKNORM_INLINE void add_sums(Real centre, Sums<Real>& sums) const {
     constexpr bool wide = !Backward && !kShort && !kIsGeneral<Variant>;
-    walk([&](auto step) QKNORM_LAMBDA {
+    walk([&](auto chunk) QKNORM_LAMBDA {
       constexpr int64_t slots_per_flush = (wide ? 32 : 16) * P::kSize;
-      if (__builtin_expect(step.slot > 0 && (step.slot & (slots_per_flush - 1)) == 0, 0)) {
+      if (__builtin_expect(chunk.slot > 0 && (chunk.slot & (slots_per_flush - 1)) == 0, 0)) {
         flush(sums, Backward, is(kCentred));
       }
-      P v = load_u(step);
-      if (kShort && is(kAfterRope)) v.put(held(step));
+      P v = load_u(chunk);
+      if (kShort && is(kAfterRope)) v.put(rotated(chunk));
       if (Recentred && is(kCentred)) {
-        v = mul_add(P::all(-centre), P::at(rows_.live + step.slot), v);
+        v = mul_add(P::all(-centre), P::at(rows_.live + chunk.slot), v);
       }
       wide ? sums.vv.add_wide(v, v) : sums.vv.add(v, v);
       if (is(kCentred)) sums.v.add(v);
       if constexpr (Backward) {
-        const P g = load_g(step), w = P::at(rows_.weight + step.slot);
-        if (kShort && !is(kAfterRope)) g.put(held(step));
+        const P g = load_g(chunk), w = P::at(rows_.weight + chunk.slot);
+        if (kShort && !is(kAfterRope)) g.put(rotated(chunk));
         sums.hv.add(g * v, w);
         if (is(kCentred)) sums.h.add(g, w);
       }
@@ -101,31 +101,31 @@ class Head {
 
   QKNORM_INLINE void forward(const Statistics<Real> s, bool stream) const {
     RowWriter<Format> write(rows_.out, stream);
-    walk([&](auto step) QKNORM_LAMBDA {
-      step.template prefetch<Format>(std::uintptr_t(rows_.x) + rows_.x_ahead);
-      const P u = recall_u(step), w = P::at(rows_.weight + step.slot);
+    walk([&](auto chunk) QKNORM_LAMBDA {
+      chunk.template prefetch<Format>(std::uintptr_t(rows_.x) + rows_.x_ahead);
+      const P u = recall_u(chunk), w = P::at(rows_.weight + chunk.slot);
       if (kShort && !is(kCentred)) {
         // With r last, the rotation fills the wait for the square root.
-        return write(step, rope<false>(u * w, step, !is(kAfterRope)) * P::all(s.r));
+        return write(chunk, rope<false>(u * w, chunk, !is(kAfterRope)) * P::all(s.r));
       }
       const P n = normalised(u, s);
-      const P y = is(kCentred) ? mul_add(n, w, P::at(rows_.bias + step.slot)) : n * w;
-      write(step, rope<false>(y, step, !is(kAfterRope)));
+      const P y = is(kCentred) ? mul_add(n, w, P::at(rows_.bias + chunk.slot)) : n * w;
+      write(chunk, rope<false>(y, chunk, !is(kAfterRope)));
     });
   }
 
   // du = r * (h - mean(h) - n * mean(h * n))
   QKNORM_INLINE void backward(const Statistics<Real> s, bool stream) const {
     RowWriter<Format> write(rows_.out, stream);
-    walk([&](auto step) QKNORM_LAMBDA {
+    walk([&](auto chunk) QKNORM_LAMBDA {
       const auto add_to = [&](Real* sum, P x, P y) QKNORM_LAMBDA {
-        mul_add(x, y, P::at(sum + step.slot)).put(sum + step.slot);
+        mul_add(x, y, P::at(sum + chunk.slot)).put(sum + chunk.slot);
       };
-      step.template prefetch<Format>(std::uintptr_t(rows_.dy) + rows_.dy_ahead);
-      const P g = recall_g(step), w = P::at(rows_.weight + step.slot);
-      if (is(kNoNorm)) return write(step, g * w);
-      step.template prefetch<Format>(std::uintptr_t(rows_.x) + rows_.x_ahead);
-      const P u = recall_u(step);
+      chunk.template prefetch<Format>(std::uintptr_t(rows_.dy) + rows_.dy_ahead);
+      const P g = recall_g(chunk), w = P::at(rows_.weight + chunk.slot);
+      if (is(kNoNorm)) return write(chunk, g * w);
+      chunk.template prefetch<Format>(std::uintptr_t(rows_.x) + rows_.x_ahead);
+      const P u = recall_u(chunk);
       P du;
       if (!kIsGeneral<Variant> && !is(kCentred)) {
         // The same, with r moved into the other factors to save a product.
@@ -138,7 +138,7 @@ class Head {
         if (is(kCentred)) add_to(rows_.dbias, g, P::all(1));
         du = mul_add(n, P::all(-s.mean_hn), h) * P::all(s.gain);
       }
-      write(step, rope<true>(du, step, is(kAfterRope)));
+      write(chunk, rope<true>(du, chunk, is(kAfterRope)));
     });
   }
 
@@ -151,46 +151,47 @@ class Head {
     channels.walk<Real, Variant::kFixedDim>(visit);
   }
 
-  template <bool Transposed, class Step>
-  QKNORM_INLINE P rope(P x, Step step, bool wanted) const {
-    return Step::kRotates && wanted ? turn<Transposed>(x, P::at(rows_.angles + step.slot)) : x;
+  template <bool Transposed, class Chunk>
+  QKNORM_INLINE P rope(P x, Chunk chunk, bool wanted) const {
+    return Chunk::kRotates && wanted ? turn<Transposed>(x, P::at(rows_.angles + chunk.slot)) : x;
   }
 
-  template <class Step>
-  QKNORM_INLINE P load_u(Step step) const {
-    return rope<false>(step.template load<Format>(rows_.x), step, is(kAfterRope));
+  template <class Chunk>
+  QKNORM_INLINE P load_u(Chunk chunk) const {
+    return rope<false>(chunk.template load<Format>(rows_.x), chunk, is(kAfterRope));
   }
 
-  template <class Step>
-  QKNORM_INLINE P load_g(Step step) const {
-    return rope<true>(step.template load<Format>(rows_.dy), step, !is(kAfterRope));
+  template <class Chunk>
+  QKNORM_INLINE P load_g(Chunk chunk) const {
+    return rope<true>(chunk.template load<Format>(rows_.dy), chunk, !is(kAfterRope));
   }
 
-  template <class Step>
-  QKNORM_INLINE Vec<Real>* held(Step step) const {
-    return held_.rotated + step.slot / kLanes<Real>;
+  template <class Chunk>
+  QKNORM_INLINE Vec<Real>* rotated(Chunk chunk) const {
+    return rotated_.vectors + chunk.slot / kLanes<Real>;
   }
 
-  template <class Step>
-  QKNORM_INLINE P recall_u(Step step) const {
-    return kShort && is(kAfterRope) ? P::at(held(step)) : load_u(step);
+  template <class Chunk>
+  QKNORM_INLINE P recall_u(Chunk chunk) const {
+    return kShort && is(kAfterRope) ? P::at(rotated(chunk)) : load_u(chunk);
   }
 
-  template <class Step>
-  QKNORM_INLINE P recall_g(Step step) const {
-    return kShort && !is(kAfterRope) ? P::at(held(step)) : load_g(step);
+  template <class Chunk>
+  QKNORM_INLINE P recall_g(Chunk chunk) const {
+    return kShort && !is(kAfterRope) ? P::at(rotated(chunk)) : load_g(chunk);
   }
 
   QKNORM_INLINE P normalised(P u, const Statistics<Real>& s) const {
     if (!is(kCentred)) return u * P::all(s.r);
-    // Off the careful path the mean is smaller than the spread, so nothing cancels in this form.
+    // Off the slow path of overflow.h the mean is smaller than the spread, so nothing cancels in
+    // this form.
     if (kShort) return mul_add(u, P::all(s.r), P::all(-s.mean * s.r));
     return mul_add(u + P::all(-s.mean), P::all(s.r), P::all(-s.mean_rest * s.r));
   }
 
   const Variant variant_;
   const Rows<Real> rows_;
-  Held& held_;
+  Rotated& rotated_;
 };
 
 }  // namespace

@@ -1,8 +1,8 @@
 // One worker's loop over its tasks. This file is compiled once for each instruction set.
 #include <initializer_list>
 
-#include "../positions.h"
-#include "../tasks.h"
+#include "../runtime/positions.h"
+#include "../runtime/tasks.h"
 #include "side.h"
 
 namespace qknorm {

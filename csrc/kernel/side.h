@@ -65,16 +65,16 @@ class SideWorker {
     rows_.live = tables.template at<Real>(plan.scratch.live);
 
     auto& t = tile_;
-    t.heads_per_unit = settings.whole_projection ? heads_ : 1;
-    t.units_per_line = settings.whole_projection ? 1 : heads_;
-    t.line = token_, t.unit = t.head = head_;
+    t.heads_per_group = settings.whole_projection ? heads_ : 1;
+    t.groups_per_line = settings.whole_projection ? 1 : heads_;
+    t.line = token_, t.group = t.head = head_;
     t.eps = settings.eps;
     t.rescaled = tables.template at<char>(plan.scratch.rescaled);
     t.stream = plan.stream[which];
     if (heads_ == 0) return;
-    t.inverse_count = 1.0 / double(t.heads_per_unit * plan.head_dim);
-    t.batch = batch_size<Format, Backward>(t.heads_per_unit * plan.head_dim);
-    const Strides next_batch = token_ * ((t.batch + t.units_per_line - 1) / t.units_per_line);
+    t.inverse_count = 1.0 / double(t.heads_per_group * plan.head_dim);
+    t.batch = batch_size<Format, Backward>(t.heads_per_group * plan.head_dim);
+    const Strides next_batch = token_ * ((t.batch + t.groups_per_line - 1) / t.groups_per_line);
     rows_.x_ahead = next_batch.x, rows_.dy_ahead = next_batch.dy;
     using Variants = std::conditional_t<kSpecialises && sizeof(Real) == 4, Specialised, List<>>;
     run_tile_ = tile_function<Format, Backward>(t.variant, Variants{});
@@ -110,7 +110,7 @@ class SideWorker {
   }
 
   void run_by_head(int64_t count) {
-    tile_.lines = 1, tile_.units_per_line = count, tile_.unit = token_;
+    tile_.lines = 1, tile_.groups_per_line = count, tile_.group = token_;
     for (int64_t h = 0; h < heads_; ++h) {
       const bool last = h + 1 == heads_;
       tile_.first = rows_ + head_ * h;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "angles.h"
-#include "steps.h"
+#include "channels.h"
 
 namespace qknorm {
 namespace {
@@ -43,10 +43,10 @@ class Tables {
     for (int64_t h = 0; h < array.shape[0]; ++h, to += plan_.slots) {
       read(array, array.data + h * array.strides[0], plan_.head_dim,
            [&](auto format, const char* row) {
-             channels_.walk<Real>([&](auto step) QKNORM_LAMBDA {
-               const P w = step.template load<decltype(format)>(row);
+             channels_.walk<Real>([&](auto chunk) QKNORM_LAMBDA {
+               const P w = chunk.template load<decltype(format)>(row);
                const P plain{with_plain_nans(w.a), with_plain_nans(w.b)};
-               ((plain + P::all(Real(offset))) * P::all(Real(scale))).put(to + step.slot);
+               ((plain + P::all(Real(offset))) * P::all(Real(scale))).put(to + chunk.slot);
              });
            });
     }
@@ -55,10 +55,10 @@ class Tables {
   void mark_live_lanes() const {
     alignas(kVectorBytes) float ones[P::kSize];
     for (float& one : ones) one = 1;
-    channels_.walk<Real>([&](auto step) {
-      step.first = step.second = 0;
-      step.template load<Float32For<Format>>(reinterpret_cast<const char*>(ones))
-          .put(at<Real>(plan_.scratch.live) + step.slot);
+    channels_.walk<Real>([&](auto chunk) {
+      chunk.first = chunk.second = 0;
+      chunk.template load<Float32For<Format>>(reinterpret_cast<const char*>(ones))
+          .put(at<Real>(plan_.scratch.live) + chunk.slot);
     });
   }
 
@@ -124,9 +124,9 @@ class Tables {
     for (int64_t i = 0; i < n; ++i) table[i] = Real(total[i] * scale);
     with_format(gradient, [&](auto format) {
       for (int64_t h = 0; h < gradient.shape[0]; ++h) {
-        channels_.walk<Real>([&](auto step) {
-          step.template store<decltype(format)>(gradient.data + h * gradient.strides[0],
-                                                P::at(table + h * plan_.slots + step.slot));
+        channels_.walk<Real>([&](auto chunk) {
+          chunk.template store<decltype(format)>(gradient.data + h * gradient.strides[0],
+                                                 P::at(table + h * plan_.slots + chunk.slot));
         });
       }
     });

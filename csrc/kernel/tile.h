@@ -17,7 +17,7 @@ struct Strides {
   }
 };
 
-// One head's rows. Tables are in the order of Step::slot. Gradients are summed whether or not they
+// One head's rows. Tables are in the order of Chunk::slot. Gradients are summed whether or not they
 // are wanted, which costs less than asking.
 template <class Real>
 struct Rows {
@@ -37,34 +37,34 @@ struct Rows {
   }
 };
 
-// A unit is the heads that are normalised together: one, or all of a token's. A tile is a grid of
-// units, which are taken line by line.
+// A group is the heads that are normalised together: one, or all of a token's. A tile is a grid of
+// groups, which are taken line by line.
 template <class Real>
 struct Tile {
   AnyVariant variant;
   Rows<Real> first{};
-  int64_t lines = 0, units_per_line = 0, heads_per_unit = 0;
-  Strides line{}, unit{}, head{};
-  int batch = 0;  // how many units are measured before they are written
+  int64_t lines = 0, groups_per_line = 0, heads_per_group = 0;
+  Strides line{}, group{}, head{};
+  int batch = 0;  // how many groups are measured before they are written
   double eps = 0, inverse_count = 0;
   char* rescaled = nullptr;
   bool stream = false;
 };
 
-// Goes through a tile's units.
+// Goes through a tile's groups.
 template <class Real>
 class Cursor {
  public:
   QKNORM_INLINE explicit Cursor(const Tile<Real>& tile)
-      : tile_(tile), rows_(tile.first), left_(tile.units_per_line) {}
+      : tile_(tile), rows_(tile.first), left_(tile.groups_per_line) {}
 
   QKNORM_INLINE Rows<Real> take() {
     const Rows<Real> taken = rows_;
     if (--left_ > 0) {
-      rows_ = rows_ + tile_.unit;
+      rows_ = rows_ + tile_.group;
     } else {
-      left_ = tile_.units_per_line;
-      rows_ = rows_ + tile_.unit * (1 - left_) + tile_.line;
+      left_ = tile_.groups_per_line;
+      rows_ = rows_ + tile_.group * (1 - left_) + tile_.line;
     }
     return taken;
   }

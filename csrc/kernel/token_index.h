@@ -1,7 +1,7 @@
 // Where a token lies in each array.
 #pragma once
 
-#include "../plan.h"
+#include "../runtime/plan.h"
 #include "vector.h"
 
 namespace qknorm {

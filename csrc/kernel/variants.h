@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "../plan.h"
+#include "../runtime/plan.h"
 
 namespace qknorm {
 namespace {
@@ -37,7 +37,7 @@ template <class Variant>
 constexpr bool kIsGeneral = std::is_same_v<Variant, AnyVariant>;
 
 // A head that rotates whole, with every answer known at compile time. Its loops unroll, and its
-// tails vanish. A short unit is one such head, whose sums need no float64.
+// tails vanish. A short group is one such head, whose sums need no float64.
 template <int64_t Dim, unsigned Forms>
 struct Fixed {
   static constexpr int64_t kFixedDim = Dim, dim = Dim, pairs = Dim / 2;

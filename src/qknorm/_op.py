@@ -1,14 +1,15 @@
 """`qk_norm` and `rms_norm`: validate once, then hand over to the arrays' front end.
 
-Validation takes many times longer than a decode step, so the C++ kernel remembers each valid call
-under all that validation looks at, and runs a later one like it straight away.
+Validation takes many times longer than a decode step, so each valid call is cached under all that
+validation looks at, and a later one like it runs straight away. Until a call has missed that cache,
+its arrays are a bare tuple.
 """
 
-from ._frontends import frontend_of
-from ._spec.call import OPERAND_NAMES, RMS_OPERAND_NAMES, Options, rms_norm_settings
+from ._frontends import Frontend, frontend_of
+from ._spec.call import Arrays, Call, Operands, Options, Results, Settings, rms_norm_settings
 from ._spec.outputs import as_pair, check_out
 from ._spec.settings import GEMMA_NORM, Array, Norm, Rope, RopeTable
-from ._spec.validate import check_qk_norm, check_settled
+from ._spec.validate import check_operands, check_qk_norm
 
 _IMMUTABLE = (type(None), bool, int, float, Rope, Norm)
 
@@ -58,14 +59,13 @@ def qk_norm(
     if isinstance(rope, RopeTable):
         cos, sin = rope.cos, rope.sin
         options = (query_scale, norm, rope.rotary_dim, rope.interleaved)
-    operands = (q, k, q_weight, k_weight, q_bias, k_bias, positions, cos, sin)
+    arrays = (q, k, q_weight, k_weight, q_bias, k_bias, positions, cos, sin)
 
-    if (results := frontend.repeat(operands, out, options)) is not None:
+    if (results := frontend.lookup_and_run(arrays, out, options)) is not None:
         return results
+    operands = Operands(*arrays)
     settings = check_qk_norm(frontend, operands, rope, query_scale, norm)
-    if out is not None:
-        check_out(frontend, OPERAND_NAMES, operands, out)
-    return frontend.run(settings, operands, out, _if_immutable(options))
+    return _run(frontend, settings, operands, out, options)
 
 
 def rms_norm(
@@ -82,18 +82,23 @@ def rms_norm(
     Errors are those of `qk_norm`.
     """
     frontend = frontend_of("x", x)
-    operands = (x, None, weight, None, None, None, None, None, None)
+    arrays = (x, None, weight, None, None, None, None, None, None)
     pair = None if out is None else (out, None)
     options = (eps, weight_offset)
 
-    if (results := frontend.repeat(operands, pair, options)) is not None:
+    if (results := frontend.lookup_and_run(arrays, pair, options)) is not None:
         return results[0]
-    settings = rms_norm_settings(eps, weight_offset)
-    check_settled(frontend, settings, operands)
-    if pair is not None:
-        check_out(frontend, RMS_OPERAND_NAMES, operands, pair)
-    return frontend.run(settings, operands, pair, _if_immutable(options))[0]
+    settings, operands = rms_norm_settings(eps, weight_offset), Operands(*arrays)
+    check_operands(frontend, settings, operands)
+    return _run(frontend, settings, operands, pair, options)[0]
 
 
-def _if_immutable(options: Options) -> Options | None:
-    return options if all(type(option) in _IMMUTABLE for option in options) else None
+def _run(
+    frontend: Frontend, settings: Settings, operands: Operands, out: Arrays | None, options: Options
+) -> tuple[Array, Array]:
+    call = Call(settings, operands, None if out is None else Results(*out))
+    if out is not None:
+        check_out(frontend, call)
+    is_immutable = all(type(option) in _IMMUTABLE for option in options)
+    q, k = frontend.run(call, options if is_immutable else None)
+    return q, k

@@ -7,9 +7,9 @@ Arguments are those of `qknorm.qk_norm` and `qknorm.rms_norm`, without `out`. An
 import numpy as np
 
 from ._spec import ndarrays
-from ._spec.call import rms_norm_settings
+from ._spec.call import Operands, rms_norm_settings
 from ._spec.settings import GEMMA_NORM, Array, Norm, Rope, RopeTable
-from ._spec.validate import check_qk_norm, check_settled
+from ._spec.validate import check_operands, check_qk_norm
 
 __all__ = ["qk_norm", "rms_norm"]
 
@@ -32,7 +32,8 @@ def qk_norm(
     q, k, q_weight, k_weight, q_bias, k_bias = arrays
     positions = None if positions is None else np.asarray(positions)
     cos, sin = map(_float64, (rope.cos, rope.sin) if isinstance(rope, RopeTable) else (None, None))
-    settings = check_qk_norm(ndarrays, (*arrays, positions, cos, sin), rope, query_scale, norm)
+    operands = Operands._make((*arrays, positions, cos, sin))
+    settings = check_qk_norm(ndarrays, operands, rope, query_scale, norm)
 
     pairs = np.arange(settings.rotary_dim // 2)
     if isinstance(rope, Rope) and positions is not None:
@@ -65,9 +66,9 @@ def rms_norm(
     x: Array, weight: Array | None = None, *, eps: float = 1e-6, weight_offset: float = 1.0
 ) -> Array:
     """RMS-normalise the last axis of `x`."""
-    operands = (_float64(x), None, _float64(weight), *[None] * 6)
-    check_settled(ndarrays, rms_norm_settings(eps, weight_offset), operands)
-    return _normalise(operands[0], operands[2], None, Norm(eps=eps, weight_offset=weight_offset))
+    operands = Operands(_float64(x), q_weight=_float64(weight))
+    check_operands(ndarrays, rms_norm_settings(eps, weight_offset), operands)
+    return _normalise(*operands.of_side("q"), Norm(eps=eps, weight_offset=weight_offset))
 
 
 def _normalise(x: Array, weight: Array | None, bias: Array | None, norm: Norm) -> Array:

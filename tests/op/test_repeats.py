@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch_backends import Torch, to_torch
 
 import qknorm
-from qknorm._frontends.torch import direct
+from qknorm._frontends.torch import direct, private
 
 FRAMEWORKS = [NumPy("numpy"), Torch("torch")]
 
@@ -101,10 +101,10 @@ def test_no_array_is_kept_alive(wrap):
     assert [array() for array in arrays] == [None] * 4
 
 
-@pytest.mark.parametrize("allocate", [direct._allocate, direct._empty_strided])
+@pytest.mark.parametrize("allocate", [private.empty_strided_cpu, private._empty_strided])
 @pytest.mark.parametrize("shape", [(5,), (2, 1, 3), (2, 0, 3)])
 def test_results_are_ordinary_contiguous_tensors(monkeypatch, allocate, shape):
-    monkeypatch.setattr(direct, "_allocate", allocate)
+    monkeypatch.setattr(direct, "empty_strided_cpu", allocate)
     x = torch.ones(shape[::-1]).permute(*reversed(range(len(shape))))
     with torch.device("meta"):
         y = qknorm.rms_norm(x, eps=Fraction(3))  # a call with a Fraction is never remembered

@@ -158,7 +158,8 @@ def test_data_loader_workers_can_use_the_op():
 def test_far_positions_and_large_inputs_need_no_working_memory():
     code = """
         import re, numpy as np, qknorm
-        from qknorm._kernels.cpu import Recipe, kernel
+        from qknorm._kernels.calls import PreparedCall
+        from qknorm._kernels.cpu import kernel
         from qknorm._spec.call import qk_norm_settings
         def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
         q, dq = np.ones((2, 8192, 8, 256), np.float32)
@@ -167,9 +168,9 @@ def test_far_positions_and_large_inputs_need_no_working_memory():
         before = peak()
         qknorm.qk_norm(q, None, w, rope=qknorm.Rope(), positions=positions, out=(dq, None))
         settings = qk_norm_settings(256, qknorm.Rope(), True, 1.0, qknorm.Norm())
-        recipe = Recipe(settings, (lambda: dq, None, lambda: dw, None, None, None))
+        prepared = PreparedCall(settings, (lambda: dq, None, lambda: dw, None, None, None))
         operands = (q, None, w, None, None, None, positions, None, None)
-        kernel.backward(operands, (q, None), None, 0, recipe)
+        kernel.run(operands, None, (q, None), prepared, 0)
         print(peak() - before)
     """
     assert int(output_of(code, OMP_NUM_THREADS="2")) < 2048  # KB

@@ -10,9 +10,10 @@ import ml_dtypes
 import numpy as np
 
 import qknorm
-from qknorm._kernels.cpu import Recipe, kernel
+from qknorm._kernels.calls import PreparedCall
+from qknorm._kernels.cpu import kernel
 from qknorm._spec import ndarrays
-from qknorm._spec.call import rms_norm_settings
+from qknorm._spec.call import Operands, rms_norm_settings
 from qknorm._spec.validate import check_qk_norm
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -82,17 +83,17 @@ class NumPy(Backend):
         get = arguments.get
         if "x" in arguments:
             names = ("x", "", "weight", "", "", "")
-            operands = (*map(get, names), None, None, None)
+            operands = Operands(*map(get, names))
             settings = rms_norm_settings(get("eps", 1e-6), get("weight_offset", 1.0))
         else:
             names, rope = DIFFERENTIABLE, get("rope")
             table = getattr(rope, "cos", None), getattr(rope, "sin", None)
-            operands = (*map(get, names), get("positions"), *table)
+            operands = Operands(*map(get, names), get("positions"), *table)
             norm = get("norm", qknorm.Norm())
             settings = check_qk_norm(ndarrays, operands, rope, get("query_scale", 1.0), norm)
         found = map_arrays(lambda x: self.wrap(np.full(x.shape, np.nan, x.dtype)), operands[:6])
-        makers = tuple(None if x is None else lambda x=x: x for x in found)
-        kernel.backward(operands, upstream, None, 0, Recipe(settings, makers))
+        allocators = tuple(None if x is None else lambda x=x: x for x in found)
+        kernel.run(operands, None, upstream, PreparedCall(settings, allocators), 0)
         return {name: x for name, x in zip(names, found, strict=True) if x is not None}
 
 

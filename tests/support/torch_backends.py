@@ -8,6 +8,7 @@ import torch
 from backends import BF16, ISAS, Backend, call_op, differentiable
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from qknorm._frontends.torch import devices, fallback
 from qknorm._kernels.cpu import kernel
 
 
@@ -25,15 +26,11 @@ def from_torch(x):
     return x.view(torch.int16).numpy().view(BF16) if x.dtype == torch.bfloat16 else x.numpy()
 
 
-def without_the_cpu_kernel():
-    def nothing(*arguments):
-        return None
-
-    return mock.patch.multiple(kernel, forward=nothing, backward=nothing, can_read=nothing)
-
-
 class Torch(Backend):
     wrap, unwrap = staticmethod(to_torch), staticmethod(from_torch)
+
+    def context(self):
+        return fallback.forbidden()
 
     def differentiate(self, arguments, upstream):
         leaves = {name: arguments[name].requires_grad_() for name in differentiable(arguments)}
@@ -57,8 +54,10 @@ class Watching(TorchDispatchMode):
 class TorchOperator(Torch):
     """The registered operator, as tracers see it."""
 
+    @contextlib.contextmanager
     def context(self):
-        return Watching()
+        with super().context(), Watching():
+            yield
 
 
 class TorchPlain(Torch):
@@ -66,10 +65,8 @@ class TorchPlain(Torch):
 
     @contextlib.contextmanager
     def context(self):
-        with (
-            mock.patch("qknorm._frontends.torch.tensors.KERNEL_READS_TENSORS", False),
-            without_the_cpu_kernel(),
-        ):
+        kernel.clear_cache()
+        with mock.patch.object(devices, "why_no_kernel", lambda device_type: fallback.REQUESTED):
             yield
 
 

@@ -3,56 +3,34 @@
 import contextlib
 import functools
 from importlib.util import find_spec
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from backends import BF16
-from torch_backends import Torch, to_torch, without_the_cpu_kernel
+from torch_backends import Torch, to_torch
 
-from qknorm._frontends.torch import gpu, tensors
+from qknorm._frontends.torch import fallback, gpu, self_test
 
 HAS_TRITON = find_spec("triton") is not None
-needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
-TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
-
-
-@contextlib.contextmanager
-def cpu_as_gpu(target="sm_90"):
-    """CPU tensors take the route of a GPU's, on a device that has not been used yet."""
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
-
-    from qknorm._kernels.triton import launch
-
-    stand_in = SimpleNamespace(
-        get_current_target=lambda: GPUTarget(*TARGETS[target]),
-        get_current_device=lambda: target,
-        get_current_stream=lambda device: 0,
-    )
-    launch._lanes.cache_clear()
-    with (
-        mock.patch.object(driver, "_active", stand_in),
-        without_the_cpu_kernel(),
-        mock.patch.multiple(tensors, GPU_TYPE="cpu", WHY_NO_TRITON=None),
-        mock.patch.multiple(gpu, _failures={}, _passed={}),
-    ):
-        yield
+HAS_GPU = HAS_TRITON and torch.cuda.is_available()
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+if HAS_TRITON:
+    from qknorm._tools.bench.stub_driver import stub_driver
 
 
 @contextlib.contextmanager
 def kernels_alone():
-    """With no trial first, and with no plain code to hide a failure."""
+    """With no self-test first, and with no plain code to hide a failure."""
 
-    def fail(device, error):
+    def fail(error):
         raise error
 
     with (
-        mock.patch.object(gpu.trial, "run", lambda *arguments: None),
-        mock.patch.multiple(gpu, _give_up=fail, _failures={}, _passed={}),
-        mock.patch.object(tensors, "WHY_NO_TRITON", None),
+        mock.patch.object(self_test, "run", lambda binaries: None),
+        mock.patch.object(gpu, "_summary", fail),
+        fallback.forbidden(),
     ):
         yield
 
@@ -64,21 +42,52 @@ def _interpreted(function):
     return InterpretedFunction(function)
 
 
+class InterpretedBinary:
+    """Takes a launch's arguments as a compiled kernel does, and holds them to their declarations."""
+
+    def __init__(self, source, target, options):
+        self.source, self.name = source, source.name
+
+    def __getitem__(self, grid):
+        return functools.partial(self.run, grid)
+
+    def typed(self, path, kind, value):
+        import triton.language as tl
+        from triton.runtime.interpreter import TensorHandle, _get_np_dtype
+
+        if kind == "constexpr":
+            return self.source.constants[path]
+        if isinstance(kind, tuple):
+            pairs = enumerate(zip(kind, value, strict=True))
+            return getattr(kind, "_make", tuple)(self.typed((*path, i), *pair) for i, pair in pairs)
+        ((_, multiple_of),) = self.source.attrs[path]
+        assert multiple_of == 1 or value % multiple_of == 0, (path, value, multiple_of)
+        dtype = tl.str_to_ty(kind, None)
+        return tl.tensor(TensorHandle(np.array([value], _get_np_dtype(dtype)), dtype), dtype)
+
+    def run(self, grid, *arguments, stream):
+        import triton.language as tl
+        from triton.runtime.interpreter import _patch_lang
+
+        # Triton's own helpers, such as `tl.sum`, reach the language under a second name.
+        patches = _patch_lang(tl.sum.fn)
+        try:
+            with np.errstate(all="ignore"):
+                typed = self.typed((), tuple(self.source.signature.values()), arguments)
+                _interpreted(self.source.fn.fn).run(*typed, grid=grid, warmup=False)
+        finally:
+            patches.restore()
+
+
 @contextlib.contextmanager
 def interpreter():
-    """Run kernels in Triton's interpreter. TRITON_INTERPRET would hold for the whole process."""
+    """CPU tensors take a GPU's route, on a new device whose binaries run in Triton's interpreter.
+
+    TRITON_INTERPRET would hold for the whole process.
+    """
     import triton.language as tl
     from triton.runtime import JITFunction
     from triton.runtime import interpreter as module
-
-    def run(self, *args, **kwargs):
-        # Triton's own helpers, such as `tl.sum`, reach the language under a second name.
-        patches = module._patch_lang(tl.sum.fn)
-        try:
-            with np.errstate(all="ignore"):
-                return _interpreted(self.fn).run(*args, **kwargs)
-        finally:
-            patches.restore()
 
     def call(self, *args, **kwargs):
         return _interpreted(self.fn).rewrite()(*args, **kwargs)
@@ -89,7 +98,9 @@ def interpreter():
         return data.astype(BF16) if target == tl.bfloat16 else data.view(BF16).astype(np.float32)
 
     with (
-        mock.patch.multiple(JITFunction, run=run, __call__=call),
+        stub_driver(),
+        mock.patch("triton.compile", InterpretedBinary),
+        mock.patch.object(JITFunction, "__call__", call),
         mock.patch.object(module, "_convert_float", convert),
         # Checks that Triton drops from compiled code, and that take half of the time.
         mock.patch.object(
@@ -104,11 +115,9 @@ def interpreter():
 class Triton(Torch):
     """Each array goes to `device` with its strides, its gaps and its alignment, and comes back."""
 
-    examples = 25
-
-    def __init__(self, name, device):
+    def __init__(self, name, device, examples):
         super().__init__(name)
-        self.device, self.copies = device, {}
+        self.device, self.examples, self.copies = device, examples, {}
 
     def wrap(self, x):
         host = to_torch(x)
@@ -124,7 +133,7 @@ class Triton(Torch):
     @contextlib.contextmanager
     def context(self):
         try:
-            with kernels_alone():
+            with fallback.forbidden():
                 yield
             for memory, before, copy, _ in self.copies.values():
                 after = copy.cpu()  # arrays may lie in each other's gaps, so only changes go back
@@ -136,24 +145,24 @@ class Triton(Torch):
 class TritonInterpreter(Triton):
     @contextlib.contextmanager
     def context(self):
-        from qknorm._kernels.triton import launch, tiling
+        from qknorm._kernels.triton import binaries, tiling
 
-        def tiling_of(*arguments):
+        def tiling_of(kind):
             """The interpreter takes milliseconds a tile, so millions of elements get large ones."""
-            if max((view.numel() for *_, view in self.copies.values()), default=0) < 2**22:
-                return tiling.tiling_of(*arguments)
-            with mock.patch.multiple(tiling, _FEWEST_THREADS=2**15, _MOST_THREADS=2**15):
-                return tiling.tiling_of.__wrapped__(*arguments)
+            large = max((view.numel() for *_, view in self.copies.values()), default=0) >= 2**22
+            wide = {name: t._replace(threads=2**15) for name, t in tiling.TUNINGS.items()}
+            with mock.patch.dict(tiling.TUNINGS, wide if large else {}):
+                return tiling.tiling_of(kind)
 
         with (
-            cpu_as_gpu(),
             interpreter(),
-            mock.patch.object(launch, "tiling_of", tiling_of),
+            kernels_alone(),
+            mock.patch.object(binaries, "tiling_of", tiling_of),
             super().context(),
         ):
             yield
 
 
-TRITON_BACKENDS = [TritonInterpreter("triton-interpreter", "cpu")] if HAS_TRITON else []
-if HAS_TRITON and torch.cuda.is_available():
-    TRITON_BACKENDS.append(Triton("triton-cuda", "cuda"))
+TRITON_BACKENDS = [TritonInterpreter("triton-interpreter", "cpu", 25)] if HAS_TRITON else []
+if HAS_GPU:
+    TRITON_BACKENDS.append(Triton("triton-cuda", "cuda", 25))

@@ -3,7 +3,7 @@
 import argparse
 
 from .. import __version__
-from .._tools.machine import describe_gpus, describe_machine
+from .._tools.machine import describe_machine, describe_tensors
 from .terminal import say
 
 
@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
             f"{machine['instruction_set']} (available: {', '.join(machine['instruction_sets'])})"
         ),
         "threads": f"{machine['threads']} ({'OpenMP' if machine['openmp'] else 'without OpenMP'})",
-        **(describe_gpus() or {"GPU": "none that PyTorch sees"}),
+        **describe_tensors(),
         "installed": ", ".join(f"{name} {version}" for name, version in others.items()),
     }.items():
         say(f"{label + ':':17}{value}")

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from numpy import ndarray
 
-from .._spec.call import Operands, Options, Results, Settings
+from .._spec.call import Arrays, Call, Options
 from .._spec.outputs import WritingFramework
 from .._util.values import type_name
 from . import numpy as numpy
@@ -15,20 +15,11 @@ _package = sys.modules[__name__]
 
 
 class Frontend(WritingFramework, Protocol):
-    def repeat(
-        self, operands: Operands, out: Results | None, options: Options, /
-    ) -> Results | None:
-        """Run a call if one just like it has been valid before. Otherwise do nothing."""
+    def lookup_and_run(self, operands: Arrays, out: Arrays | None, options: Options, /) -> Any:
+        """The results, if the cache holds a call just like this one. Otherwise None."""
 
-    def run(
-        self,
-        settings: Settings,
-        operands: Operands,
-        out: Results | None,
-        options: Options | None,
-        /,
-    ) -> Results:
-        """Run a valid call. With `options`, it may be remembered for `repeat`."""
+    def run(self, call: Call, options: Options | None, /) -> Arrays:
+        """Run a valid call. With `options`, it may be stored in the cache."""
 
 
 def frontend_of(name: str, array: object) -> Frontend:

@@ -4,13 +4,14 @@ from functools import partial
 
 import numpy as np
 
-from .._kernels.cpu import Maker, Recipe, kernel
-from .._spec.call import Operands, Options, Results, Settings
+from .._kernels.calls import Allocator, PreparedCall
+from .._kernels.cpu import kernel
+from .._spec.call import Arrays, Call, Options
 from .._spec.ndarrays import array_kind, device_of, is_array
 from .._spec.outputs import Layout
 from .._spec.settings import Array
 
-__all__ = ["array_kind", "device_of", "is_array", "layout_of", "repeat", "run"]
+__all__ = ["array_kind", "device_of", "is_array", "layout_of", "lookup_and_run", "run"]
 
 _ALIGNMENT = 64  # a cache line, which streaming stores need
 _ALIGN_FROM_BYTES = 1 << 16
@@ -21,25 +22,26 @@ def layout_of(array: Array) -> Layout:
     return Layout(address, array.strides, array.itemsize, not read_only)
 
 
-def repeat(operands: Operands, out: Results | None, options: Options) -> Results | None:
-    return kernel.forward(operands, out, options, 0, False, None)
+def lookup_and_run(operands: Arrays, out: Arrays | None, options: Options) -> Arrays | None:
+    return kernel.lookup_and_run(operands, out, None, options, False, 0)
 
 
-def run(
-    settings: Settings, operands: Operands, out: Results | None, options: Options | None
-) -> Results:
-    recipe = Recipe(settings, tuple(None if x is None else _maker(x) for x in operands[:2]))
-    if kernel.can_read(operands + (out or ())):
-        return kernel.forward(operands, out, options, 0, False, recipe)
-    # Subclasses, such as memmap.
-    q_out, k_out, *plain = (
-        x if x is None else np.asarray(x) for x in (out or (None, None)) + operands
-    )
-    results = kernel.forward(tuple(plain), out and (q_out, k_out), None, 0, False, recipe)
+def run(call: Call, options: Options | None) -> Arrays:
+    operands, out = call.operands, call.out
+    allocators = _allocator(operands.q), None if operands.k is None else _allocator(operands.k)
+    prepared = PreparedCall(call.settings, allocators)
+    if options is not None:
+        kernel.store(operands, out, None, options, False, prepared)
+    results = kernel.run(_as_ndarrays(operands), out and _as_ndarrays(out), None, prepared, 0)
     return out or results
 
 
-def _maker(x: Array) -> Maker:
+def _as_ndarrays(arrays: Arrays) -> Arrays:
+    """The kernel reads no subclass, such as memmap."""
+    return tuple(x if x is None else np.asarray(x) for x in arrays)
+
+
+def _allocator(x: Array) -> Allocator:
     if x.nbytes < _ALIGN_FROM_BYTES:
         return partial(np.empty, x.shape, x.dtype)
     return partial(_aligned, x.shape, x.dtype, x.nbytes)

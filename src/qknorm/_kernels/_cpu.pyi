@@ -1,38 +1,37 @@
-from typing import overload
+from typing import Any
 
-from .._spec.call import Operands, Options, Results
-from .cpu import Recipe
+from .._spec.call import Arrays, Options
+from .calls import PreparedCall
 
-# With a recipe, the arrays must have passed validation. It is filed under their signature and
-# `options`, if there are any. Without one, the recipe on file is used, or None comes back.
-# `threads` of 0 is OpenMP's own setting. With `learning`, `requires_grad` is in the signature.
-@overload
-def forward(
-    operands: Operands,
-    out: Results | None,
-    options: Options | None,
-    threads: int,
-    learning: bool,
-    recipe: Recipe,
-) -> Results: ...
-@overload
-def forward(
-    operands: Operands,
-    out: Results | None,
+# `upstream` is None in a forward pass, and `threads` of 0 is OpenMP's own setting. With
+# `grad_enabled`, `requires_grad` is part of the key. `lookup_and_run` gives None on a miss.
+def lookup_and_run(
+    operands: Arrays,
+    out: Arrays | None,
+    upstream: Arrays | None,
     options: Options,
+    grad_enabled: bool,
     threads: int,
-    learning: bool,
-    recipe: None,
-) -> Results | None: ...
-@overload
-def backward(
-    operands: Operands, upstream: Results, options: Options | None, threads: int, recipe: Recipe
-) -> Operands: ...
-@overload
-def backward(
-    operands: Operands, upstream: Results, options: Options, threads: int, recipe: None
-) -> Operands | None: ...
-def can_read(arrays: Operands) -> bool: ...
+) -> Any: ...
+
+# The arrays of these two must have passed validation.
+def store(
+    operands: Arrays,
+    out: Arrays | None,
+    upstream: Arrays | None,
+    options: Options,
+    grad_enabled: bool,
+    prepared: PreparedCall,
+) -> None: ...
+def run(
+    operands: Arrays,
+    out: Arrays | None,
+    upstream: Arrays | None,
+    prepared: PreparedCall,
+    threads: int,
+) -> Arrays: ...
+def clear_cache() -> None: ...
+def can_read(arrays: Arrays) -> bool: ...
 def register_tensor_type(tensor_type: type) -> bool: ...
 def xla_handler() -> object | None: ...
 def supported_isas() -> list[str]: ...

@@ -17,7 +17,7 @@ class Library(NamedTuple):
 
 
 def forward(library: Library, settings: Settings, operands: Operands) -> Results:
-    q, k, q_weight, k_weight, q_bias, k_bias, positions, cos, sin = operands
+    q, k, *_, positions, cos, sin = operands
     xp, cast = library.xp, library.cast
     real = xp.float64 if q.dtype == xp.float64 else xp.float32
     if positions is not None:
@@ -39,8 +39,8 @@ def forward(library: Library, settings: Settings, operands: Operands) -> Results
             y = _rotate(xp, settings, y, cos, sin)
         return cast(y * scale, x.dtype)
 
-    q_out = stage(q, q_weight, q_bias, settings.query_scale)
-    return q_out, None if k is None else stage(k, k_weight, k_bias, 1.0)
+    q_out = stage(*operands.of_side("q"), settings.query_scale)
+    return Results(q_out, None if k is None else stage(*operands.of_side("k"), 1.0))
 
 
 def _per_channel(parameter: Array, x: Array) -> Array:

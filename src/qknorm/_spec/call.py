@@ -1,29 +1,71 @@
-"""A call in the form that every kernel takes: plain settings, and a tuple of operands."""
+"""A call in the form that every kernel takes: plain settings, and operands by name."""
 
 from typing import NamedTuple, TypeAlias
 
 from .._util.values import number, type_name
 from .settings import GEMMA_NORM, Array, Norm, Rope, RopeTable, check_norm, rotated_channels
 
-OPERAND_NAMES = (
-    "q", "k", "q_weight", "k_weight", "q_bias", "k_bias", "positions", "rope.cos", "rope.sin"
-)  # fmt: skip
-RMS_OPERAND_NAMES = ("x", "", "weight", "", "", "", "", "", "")
 
-Operands: TypeAlias = tuple[Array, ...]
-"""The arrays of `OPERAND_NAMES`, with `None` for each one not given."""
+class Operands(NamedTuple):
+    """A call's arrays, or something else about each. The x of `rms_norm` is `q`."""
 
-Results: TypeAlias = tuple[Array, Array]
-"""The arrays for q and for k. The second is `None` when k is."""
+    q: Array
+    k: Array = None
+    q_weight: Array = None
+    k_weight: Array = None
+    q_bias: Array = None
+    k_bias: Array = None
+    positions: Array = None
+    cos: Array = None
+    sin: Array = None
+
+    def of_side(self, side: str) -> tuple[Array, Array, Array]:
+        """The input, weight and bias of `"q"` or of `"k"`."""
+        if side == "q":
+            return self.q, self.q_weight, self.q_bias
+        return self.k, self.k_weight, self.k_bias
+
+
+class Results(NamedTuple):
+    """The outputs, or their gradients."""
+
+    q: Array
+    k: Array = None
+
+
+class Wanted(NamedTuple):
+    """The gradients that a backward pass makes. A side without its input's is skipped whole."""
+
+    q: bool
+    k: bool
+    q_weight: bool
+    k_weight: bool
+    q_bias: bool
+    k_bias: bool
+
+    @staticmethod
+    def given(needed: "Wanted", upstream: Results) -> "Wanted":
+        """What to make for the gradients `needed`, of which only those with an upstream exist."""
+        q = upstream.q is not None and (needed.q or needed.q_weight or needed.q_bias)
+        k = upstream.k is not None and (needed.k or needed.k_weight or needed.k_bias)
+        weights = q and needed.q_weight, k and needed.k_weight
+        return Wanted(q, k, *weights, q and needed.q_bias, k and needed.k_bias)
+
+
+Arrays: TypeAlias = tuple[Array, ...]
+"""Any of the above as a bare tuple, which is quicker to make."""
 
 Options: TypeAlias = tuple[object, ...]
 """The arguments that are not arrays, as they came. None of them can change."""
+
+OPERAND_NAMES = Operands(*Operands._fields)._replace(cos="rope.cos", sin="rope.sin")
+_RMS_OPERAND_NAMES = Operands("x", q_weight="weight")
 
 NO_NORM, RMS_NORM, LAYER_NORM = range(3)
 
 
 class Settings(NamedTuple):
-    """Field for field the `Settings` of csrc/call.h."""
+    """Field for field the `Settings` of csrc/runtime/call.h."""
 
     kind: int
     eps: float
@@ -37,8 +79,21 @@ class Settings(NamedTuple):
     query_scale: float
     has_head_axis: bool  # false for rms_norm
 
-    def operand_names(self) -> tuple[str, ...]:
-        return OPERAND_NAMES if self.has_head_axis else RMS_OPERAND_NAMES
+    def operand_names(self) -> Operands:
+        return OPERAND_NAMES if self.has_head_axis else _RMS_OPERAND_NAMES
+
+
+class Call(NamedTuple):
+    """A forward pass, or with `upstream` and `wanted` a backward one."""
+
+    settings: Settings
+    operands: Operands
+    out: Results | None = None
+    upstream: Results | None = None
+    wanted: Wanted | None = None
+
+    def arrays(self) -> Arrays:
+        return (*self.operands, *(self.out or ()), *(self.upstream or ()))
 
 
 def qk_norm_settings(

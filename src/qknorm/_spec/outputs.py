@@ -1,13 +1,12 @@
 """The validation of `out=`: each output is writable, and is its input or apart from all else."""
 
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from .._util.values import type_name
-from .call import Operands, Results
+from .call import Arrays, Call
 from .settings import Array
 from .validate import Framework, check_twin
 
@@ -26,7 +25,7 @@ class WritingFramework(Framework, Protocol):
     def layout_of(self, array: Array) -> Layout: ...
 
 
-def as_pair(out: object) -> Results:
+def as_pair(out: object) -> Arrays:
     if not isinstance(out, (tuple, list)):
         raise TypeError(f"out must be a pair (q_out, k_out), but got {type_name(out)}")
     if len(out) != 2:
@@ -34,12 +33,11 @@ def as_pair(out: object) -> Results:
     return out[0], out[1]
 
 
-def check_out(
-    framework: WritingFramework, names: Sequence[str], operands: Operands, out: Results
-) -> None:
-    out_names = ("out[0]", "out[1]") if names[1] else ("out", "")
+def check_out(framework: WritingFramework, call: Call) -> None:
+    names, operands, out = call.settings.operand_names(), call.operands, call.out or ()
+    out_names = ("out[0]", "out[1]") if call.settings.has_head_axis else ("out", "")
     others = [(name, x) for name, x in zip(names, operands, strict=True) if x is not None]
-    for out_name, y, name, x in zip(out_names, out, names[:2], operands[:2], strict=True):
+    for out_name, y, name, x in zip(out_names, out, names, operands, strict=False):
         if x is None:
             if y is not None:
                 raise ValueError(f"{out_name} would have no effect, since {name} is None")

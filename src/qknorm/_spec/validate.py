@@ -1,6 +1,5 @@
 """The one validation of a call's arrays, for every framework and for the reference."""
 
-from collections.abc import Sequence
 from typing import Protocol
 
 from .._util.values import type_name
@@ -30,26 +29,26 @@ def check_qk_norm(
     norm: Norm | None,
 ) -> Settings:
     check_types(framework, OPERAND_NAMES, operands)
-    q, positions = operands[0], operands[6]
+    q, positions = operands.q, operands.positions
     _check_heads("q", q)
     settings = qk_norm_settings(q.shape[-1], rope, positions is not None, query_scale, norm)
     check_shapes(settings, operands)
     return settings
 
 
-def check_settled(framework: Framework, settings: Settings, operands: Operands) -> None:
+def check_operands(framework: Framework, settings: Settings, operands: Operands) -> None:
     """Check the operands of a call whose settings are already made."""
     check_types(framework, settings.operand_names(), operands)
     check_shapes(settings, operands)
-    given = [x is not None for x in operands]
+    given = Operands(*[x is not None for x in operands])
     rotates = settings.rotary_dim != 0
     if (
-        not 0 <= settings.rotary_dim <= operands[0].shape[-1]
+        not 0 <= settings.rotary_dim <= operands.q.shape[-1]
         or settings.rotary_dim % 2
         or settings.kind not in (NO_NORM, RMS_NORM, LAYER_NORM)
-        or given[6] + given[7] != rotates
-        or given[7] != given[8]
-        or not (settings.has_head_axis or (sum(given) == 1 + given[2] and not rotates))
+        or given.positions + given.cos != rotates
+        or given.cos != given.sin
+        or not (settings.has_head_axis or (sum(given) == 1 + given.q_weight and not rotates))
     ):
         raise ValueError(f"{settings} does not fit the arrays that came with it")
 
@@ -81,8 +80,8 @@ def check_twin(framework: Framework, name: str, array: Array, like_name: str, li
         )
 
 
-def check_types(framework: Framework, names: Sequence[str], operands: Operands) -> None:
-    first, q = names[0], operands[0]
+def check_types(framework: Framework, names: Operands, operands: Operands) -> None:
+    first, q = names.q, operands.q
     for name, array in zip(names, operands, strict=True):
         if array is None and name != first:
             continue
@@ -103,9 +102,9 @@ def check_types(framework: Framework, names: Sequence[str], operands: Operands) 
 
 
 def check_shapes(settings: Settings, operands: Operands) -> None:
-    q, k, q_weight, k_weight, q_bias, k_bias, positions, cos, sin = operands
+    q, k, *_, positions, cos, sin = operands
     if not settings.has_head_axis:
-        _check_rms_shapes(q, q_weight)
+        _check_rms_shapes(q, operands.q_weight)
         return
     _check_heads("q", q)
     if k is not None:
@@ -119,7 +118,8 @@ def check_shapes(settings: Settings, operands: Operands) -> None:
                 "[..., T, heads, d] and they may differ in heads alone"
                 + (_TRANSPOSE_HINT if swapped else "")
             )
-    for side, x, weight, bias in (("q", q, q_weight, q_bias), ("k", k, k_weight, k_bias)):
+    for side in ("q", "k"):
+        x, weight, bias = operands.of_side(side)
         if weight is not None:
             _check_parameter(settings, f"{side}_weight", weight, side, x)
         if bias is not None:

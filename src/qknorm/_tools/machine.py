@@ -3,7 +3,6 @@
 import importlib.metadata
 import platform
 import re
-import warnings
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -34,27 +33,40 @@ def describe_machine() -> dict[str, Any]:
     }
 
 
-def describe_gpus() -> dict[str, str]:
-    """Each GPU that PyTorch sees, and what runs the op on it."""
+def describe_tensors() -> dict[str, str]:
+    """What runs the op on PyTorch's tensors: on the CPU, and on each GPU that it sees."""
     if not find_spec("torch"):
-        return {}
+        return {"GPU": "none that PyTorch sees"}
     import torch
 
+    reason = why_plain("cpu")
+    on_cpu = f"plain tensor code, since {reason}" if reason else "the C++ kernel"
     devices = [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
-    return {str(device): describe_gpu(device) for device in devices}
+    gpus = {str(device): describe_gpu(device) for device in devices}
+    return {"CPU tensors": on_cpu} | (gpus or {"GPU": "none that PyTorch sees"})
 
 
 def describe_gpu(device: Any) -> str:
-    """Runs a small call, since that is what decides between the kernels and plain code."""
     import torch
 
-    from .._frontends.torch.gpu import why_plain
+    name = torch.cuda.get_device_name(device)
+    reason = why_plain(device)
+    return f"plain tensor code on {name}, since {reason}" if reason else f"Triton kernels on {name}"
+
+
+def why_plain(device: Any) -> str | None:
+    """Runs a small call on tensors, since that is what decides between a kernel and plain code."""
+    import torch
+
+    from .._frontends.torch import fallback
 
     q = torch.ones(1, 4, 128, device=device, requires_grad=True)
     weight = torch.zeros(128, device=device, requires_grad=True)
     positions = torch.zeros(1, dtype=torch.int64, device=device)
-    with warnings.catch_warnings(), torch.enable_grad():
-        warnings.filterwarnings("ignore", "qknorm runs plain")
-        qk_norm(q, None, weight, rope=Rope(), positions=positions)[0].backward(torch.ones_like(q))
-    name, reason = torch.cuda.get_device_name(device), why_plain(q.device)
-    return f"plain tensor code on {name}, since {reason}" if reason else f"Triton kernels on {name}"
+    try:
+        with fallback.forbidden(), torch.enable_grad():
+            y, _ = qk_norm(q, None, weight, rope=Rope(), positions=positions)
+            y.backward(torch.ones_like(y))
+    except fallback.FallbackError as error:
+        return error.reason
+    return None

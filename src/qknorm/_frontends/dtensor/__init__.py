@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from ..._spec.call import NO_NORM, Operands, Options, Results, Settings
+from ..._spec.call import NO_NORM, Arrays, Call, Operands, Options, Results, Settings
 from ..._spec.outputs import Layout
-from ..._spec.validate import check_settled
+from ..._spec.validate import check_operands
 from .. import torch as local
+from ..torch.private import AsyncCollectiveTensor
 from ..torch.tensors import array_kind, device_of, is_array
 from . import projection
 
-__all__ = ["array_kind", "device_of", "is_array", "layout_of", "repeat", "run"]
+__all__ = ["array_kind", "device_of", "is_array", "layout_of", "lookup_and_run", "run"]
 
 
 def layout_of(array: Tensor) -> Layout:
@@ -26,32 +26,30 @@ def layout_of(array: Tensor) -> Layout:
     return local.layout_of(array)._replace(address=None)
 
 
-def repeat(operands: Operands, out: Results | None, options: Options) -> None:
-    """The kernel cannot read a DTensor, so it remembers none."""
+def lookup_and_run(operands: Arrays, out: Arrays | None, options: Options) -> None:
+    """The kernel cannot read a DTensor, so the cache holds none."""
 
 
-def run(
-    settings: Settings, operands: Operands, out: Results | None, options: Options | None
-) -> Results:
-    q, k, q_weight, k_weight, q_bias, k_bias, *angles = operands
+def run(call: Call, options: Options | None) -> Results:
+    settings, operands, out = call.settings, call.operands, call.out
+    q, k, *_, positions, cos, sin = operands
     named = [*zip(settings.operand_names(), operands, strict=True), *zip(["out"] * 2, out or ())]  # noqa: B905
     for name, x in named:
         if isinstance(x, DTensor) and x.device_mesh != q.device_mesh:
             raise ValueError(f"{name} is on {x.device_mesh}, but the input is on {q.device_mesh}")
         if name in ("k", "out") and x is not None and not isinstance(x, DTensor):
             raise TypeError(f"{name} must be a DTensor, as the input is, but got a plain tensor")
-    if out and torch.is_grad_enabled() and any(x is not None and x.requires_grad for _, x in named):
-        raise ValueError("out= does not work with autograd, but an argument requires grad")
+    local.needs_gradient(call)  # which refuses it with out=
+
+    def alone(side: str, scale: float) -> DTensor:
+        x, weight, bias = operands.of_side(side)
+        one = Operands(x, q_weight=weight, q_bias=bias, positions=positions, cos=cos, sin=sin)
+        return _on_shards(settings._replace(query_scale=scale), one).q
 
     if k is None or _usable(settings, q) == _usable(settings, k):
         results = _on_shards(settings, operands)
     else:  # such as split queries with one shared key head
-        results = (
-            _on_shards(settings, (q, None, q_weight, None, q_bias, None, *angles))[0],
-            _on_shards(
-                settings._replace(query_scale=1.0), (k, None, k_weight, None, k_bias, None, *angles)
-            )[0],
-        )
+        results = Results(alone("q", settings.query_scale), alone("k", 1.0))
     for target, result in zip(out or (), results, strict=False):
         if target is not None:
             target.copy_(result)
@@ -79,7 +77,7 @@ def _usable(settings: Settings, x: DTensor) -> list[Placement]:
 
 
 def _on_shards(settings: Settings, operands: Operands) -> Results:
-    q = operands[0]
+    q = operands.q
     mesh, placements = q.device_mesh, _usable(settings, q)
     head_axis = q.ndim - 2 if settings.has_head_axis else None
     split_axes = [p.dim if isinstance(p, Shard) else None for p in placements]
@@ -97,11 +95,11 @@ def _on_shards(settings: Settings, operands: Operands) -> Results:
         x = x.redistribute(mesh, wanted).to_local(grad_placements=parts)
         return _Wait.apply(x) if isinstance(x, AsyncCollectiveTensor) else x
 
-    def part(i: int, x: Tensor) -> Tensor:
-        if i < 2:
+    def part(name: str, x: Tensor) -> Tensor:
+        if name in ("q", "k"):
             return shard(x, {axis: axis for axis in range(x.ndim)})
-        if i >= 6:  # positions or a table: aligned with q's last token axis, and broadcast
-            tokens = x.ndim - (i > 6)
+        if name in ("positions", "cos", "sin"):  # aligned with q's last token axis, and broadcast
+            tokens = x.ndim - (name != "positions")
             offset = q.ndim - 2 - tokens
             return shard(
                 x, {a + offset: a for a in range(tokens) if x.shape[a] == q.shape[a + offset]}
@@ -110,16 +108,18 @@ def _on_shards(settings: Settings, operands: Operands) -> Results:
             return shard(x, {})
         return shard(x.reshape(-1, q.shape[-1]), {head_axis: 0})
 
-    shards = tuple(x if x is None else part(i, x) for i, x in enumerate(operands))
-    check_settled(local, settings, shards)  # a DTensor's shape is only a claim
+    shards = Operands(
+        *(x if x is None else part(name, x) for name, x in operands._asdict().items())
+    )
+    check_operands(local, settings, shards)  # a DTensor's shape is only a claim
     across = [i for i, axis in enumerate(split_axes) if axis is not None and axis == head_axis]
     if settings.whole_projection and settings.kind != NO_NORM and across:
-        results = projection.forward(settings, shards, mesh, across)
+        q_out, k_out = projection.forward(settings, shards, mesh, across)
     else:
-        results = local.run(settings, shards, None, None)
+        q_out, k_out = local.run(Call(settings, shards), None)
 
     def whole(y: Tensor, like: DTensor) -> DTensor:
         stride = torch.empty(like.shape, device="meta").stride()
         return DTensor.from_local(y, mesh, placements, shape=like.shape, stride=stride)
 
-    return whole(results[0], q), None if results[1] is None else whole(results[1], operands[1])
+    return Results(whole(q_out, q), None if k_out is None else whole(k_out, operands.k))

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..._spec.call import LAYER_NORM, NO_NORM, Operands, Results, Settings
-from ..torch import plain
+from ..torch import fallback, plain
+from ..torch.private import all_reduce, wait_tensor
 
 
 class _Sum(torch.autograd.Function):
@@ -22,7 +22,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: tuple[DeviceMesh, int]) -> Tensor:
         ctx.group = group
-        return collectives.wait_tensor(collectives.all_reduce(x, "sum", group))
+        return wait_tensor(all_reduce(x, "sum", group))
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
@@ -33,12 +33,14 @@ def forward(
     settings: Settings, shards: Operands, mesh: DeviceMesh, across: Sequence[int]
 ) -> Results:
     """`across` lists the dimensions of `mesh` that split the heads."""
-    dtype, parameters, angles = shards[0].dtype, shards[2:6], shards[6:]
+    fallback.announce(shards.q.device.type, "a norm's projection is split between ranks")
+    dtype = shards.q.dtype
     real, bare = torch.promote_types(dtype, torch.float32), settings._replace(kind=NO_NORM)
-    sides = [x if x is None else x.to(real) for x in shards[:2]]
+    sides = [x if x is None else x.to(real) for x in (shards.q, shards.k)]
     if settings.after_rope:
-        sides = list(plain.forward(bare._replace(query_scale=1.0), (*sides, *[None] * 4, *angles)))
-        bare, angles = bare._replace(rotary_dim=0), (None,) * 3
+        angles = {name: getattr(shards, name) for name in ("positions", "cos", "sin")}
+        sides = list(plain.forward(bare._replace(query_scale=1.0), Operands(*sides, **angles)))
+        bare, shards = bare._replace(rotary_dim=0), shards._replace(**dict.fromkeys(angles))
     xs = [x for x in sides if x is not None]
 
     centre = settings.kind == LAYER_NORM
@@ -53,8 +55,8 @@ def forward(
             torch.stack([spread, torch.full_like(spread, settings.eps**0.5)], -1), 1
         )
 
-    q, k = plain.forward(bare, (*sides, *parameters, *angles))
-    return q.to(dtype), None if k is None else k.to(dtype)
+    q, k = plain.forward(bare, shards._replace(q=sides[0], k=sides[1]))
+    return Results(q.to(dtype), None if k is None else k.to(dtype))
 
 
 def _statistics(x: Tensor, centre: bool) -> Tensor:

@@ -6,12 +6,12 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from ..._spec.call import Operands, Options, Results, Settings
+from ..._spec.call import Arrays, Call, Operands, Options, Results, Settings
 from ..._spec.settings import Array, register_table_with_jax
 from ..._spec.validate import check_positions
 from . import plain, primitives
 
-__all__ = ["array_kind", "device_of", "is_array", "layout_of", "repeat", "run"]
+__all__ = ["array_kind", "device_of", "is_array", "layout_of", "lookup_and_run", "run"]
 
 register_table_with_jax()
 
@@ -29,22 +29,20 @@ def device_of(array: Array) -> None:
 
 
 def layout_of(array: Array) -> NoReturn:
-    raise ValueError("out= does not work with JAX, whose arrays cannot change: leave it away")
+    raise ValueError("out= does not work with JAX, whose arrays cannot change: remove out=")
 
 
-def repeat(operands: Operands, out: Results | None, options: Options) -> None:
+def lookup_and_run(operands: Arrays, out: Arrays | None, options: Options) -> None:
     """Under `jit` a call is validated only once anyway."""
 
 
-def run(
-    settings: Settings, operands: Operands, out: Results | None, options: Options | None
-) -> Results:
-    positions = operands[6]
+def run(call: Call, options: Options | None) -> Results:
+    positions = call.operands.positions
     known = positions is not None and not isinstance(positions, jax.core.Tracer)
     if known and all(device.platform == "cpu" for device in positions.devices()):
         for shard in positions.addressable_shards:
             check_positions(np.asarray(shard.data))
-    return _run(settings, operands)
+    return _run(call.settings, call.operands)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -53,12 +51,11 @@ def _run(settings: Settings, operands: Operands) -> Results:
     # Inside shard_map, all that goes into a primitive must vary over the same mesh axes.
     axes = frozenset().union(*map(_varying, given))
     if any(x.size == 0 or jax.typeof(x).sharding.mesh.explicit_axes for x in given) or any(
-        x is not None and _varying(x) != axes for x in operands[:2]
+        x is not None and _varying(x) != axes for x in (operands.q, operands.k)
     ):
         return plain.forward(settings, operands)
-    return primitives.forward(
-        settings, tuple(x if x is None else _vary(x, axes - _varying(x)) for x in operands)
-    )
+    varied = (x if x is None else _vary(x, axes - _varying(x)) for x in operands)
+    return primitives.forward(settings, Operands(*varied))
 
 
 def _varying(x: Array) -> frozenset[Any]:

@@ -18,17 +18,15 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from ..._spec.call import Operands, Results, Settings
+from ..._spec.call import Arrays, Operands, Results, Settings, Wanted
 from ..._spec.settings import Array
 from . import plain, xla
 
 Flags: TypeAlias = tuple[bool, ...]
-_OPERANDS, _LEARNED = 9, 6  # positions and tables come after the operands that have gradients
 
 
 def forward(settings: Settings, operands: Operands) -> Results:
-    q, k = _bind(_forward, operands, settings, _flags(operands[:2]))
-    return q, k
+    return Results(*_bind(_forward, operands, settings, (True, operands.k is not None)))
 
 
 def _flags(arrays: Sequence[Any]) -> Flags:
@@ -44,7 +42,13 @@ def _spread(arrays: Sequence[Any], flags: Flags) -> tuple[Any, ...]:
     return tuple(next(rest) if flag else None for flag in flags)
 
 
-def _bind(primitive: Primitive, arrays: Operands, settings: Settings, wanted: Flags) -> Operands:
+def _unpack(values: Sequence[Any], given: Flags) -> tuple[Operands, Arrays]:
+    """The operands, and the tangents or upstream gradients that follow them."""
+    arrays, count = _spread(values, given), len(Operands._fields)
+    return Operands(*arrays[:count]), arrays[count:]
+
+
+def _bind(primitive: Primitive, arrays: Arrays, settings: Settings, wanted: Flags) -> Arrays:
     """Result `i` is like operand `i`, or None if it is not wanted."""
     found = primitive.bind(
         *_present(arrays), settings=settings, given=_flags(arrays), wanted=wanted
@@ -56,31 +60,29 @@ def _as_function_of(settings: Settings, operands: Operands, chosen: Flags, sides
     """The plain op as a function of the chosen operands, and those operands."""
 
     def function(*values: Array) -> list[Array]:
-        new = _spread(values, chosen) + (None,) * (_OPERANDS - len(chosen))
-        merged = tuple(x if y is None else y for x, y in zip(operands, new, strict=True))
-        return [y for y, side in zip(plain.forward(settings, merged), sides, strict=True) if side]
+        new = dict(zip(compress(Operands._fields, chosen), values, strict=True))
+        return [*compress(plain.forward(settings, operands._replace(**new)), sides)]
 
-    return function, [x for x, flag in zip(operands, chosen, strict=False) if flag]
+    return function, [*compress(operands, chosen)]
 
 
-def _plain_forward(settings: Settings, operands: Operands, _: Operands, wanted: Flags) -> Any:
+def _plain_forward(settings: Settings, operands: Operands, _: Arrays, wanted: Flags) -> Any:
     return _present(plain.forward(settings, operands))
 
 
-def _plain_tangent(settings: Settings, operands: Operands, dx: Operands, wanted: Flags) -> Any:
+def _plain_tangent(settings: Settings, operands: Operands, dx: Arrays, wanted: Flags) -> Any:
     function, values = _as_function_of(settings, operands, _flags(dx), wanted)
     return jax.jvp(function, values, _present(dx))[1]
 
 
-def _plain_backward(settings: Settings, operands: Operands, dy: Operands, wanted: Flags) -> Any:
+def _plain_backward(settings: Settings, operands: Operands, dy: Arrays, wanted: Flags) -> Any:
     function, values = _as_function_of(settings, operands, wanted, _flags(dy))
     return list(jax.vjp(function, *values)[1](_present(dy)))
 
 
 def _define(name: str, plain_form: Callable[..., Any], has_kernel: bool) -> Primitive:
     def run(*values: Array, settings: Settings, given: Flags, wanted: Flags) -> list[Array]:
-        arrays = _spread(values, given)
-        return plain_form(settings, arrays[:_OPERANDS], arrays[_OPERANDS:], wanted)
+        return plain_form(settings, *_unpack(values, given), wanted)
 
     def shapes(*kinds: Any, settings: Settings, given: Flags, wanted: Flags) -> list[Any]:
         likes = zip(_spread(kinds, given), wanted, strict=False)
@@ -123,14 +125,14 @@ _plain_jvp = ad.primitive_jvps[_forward]
 
 def _forward_jvp(values: Sequence[Array], tangents: Sequence[Array], **params: Any) -> Any:
     settings, given, wanted = params["settings"], params["given"], params["wanted"]
-    dx = _spread([None if isinstance(t, ad.Zero) else t for t in tangents], given)
-    if any(_flags(dx[_LEARNED + 1 :])):  # the kernel has no gradient for a table
+    dx = Operands(*_spread([None if isinstance(t, ad.Zero) else t for t in tangents], given))
+    if _present([dx.cos, dx.sin]):  # the kernel has no gradient for a table
         return _plain_jvp(values, tangents, **params)
     results = _forward.bind(*values, **params)
-    sides = tuple(any(_flags(dx[side:_LEARNED:2])) for side in (0, 1))
-    dy: Operands = (None, None)
+    sides = tuple(any(_flags(dx.of_side(side))) for side in Results._fields)
+    dy: Arrays = (None, None)
     if any(sides):
-        dy = _bind(_tangent, _spread(values, given) + dx[:_LEARNED], settings, sides)
+        dy = _bind(_tangent, _spread(values, given) + dx[: len(Wanted._fields)], settings, sides)
     return results, [
         ad.Zero(jax.typeof(y)) if t is None else t
         for y, t in zip(_spread(results, wanted), dy, strict=True)
@@ -141,39 +143,42 @@ def _forward_jvp(values: Sequence[Array], tangents: Sequence[Array], **params: A
 def _tangent_transpose(
     cotangents: Sequence[Array], *values: Array, settings: Settings, given: Flags, wanted: Flags
 ) -> list[Array]:
-    arrays = _spread(values, given)
-    dy = _spread([None if isinstance(c, ad.Zero) else c for c in cotangents], wanted)
-    asked = [ad.is_undefined_primal(t) for t in arrays[_OPERANDS:]]
-    # The kernel always gives the input's gradient, for each side that it works on.
-    needed = tuple(dy[i % 2] is not None and (i < 2 or asked[i]) for i in range(_LEARNED))
-    found: Operands = (None,) * _LEARNED
-    if any(needed):
-        found = _bind(_backward, arrays[:_OPERANDS] + dy, settings, needed)
-    gradients = [None] * _OPERANDS + [g if a else None for g, a in zip(found, asked, strict=True)]
-    return [g for g, flag in zip(gradients, given, strict=True) if flag]
+    operands, tangents = _unpack(values, given)
+    dy = Results(*_spread([None if isinstance(c, ad.Zero) else c for c in cotangents], wanted))
+    needed = Wanted(*map(ad.is_undefined_primal, tangents))
+    made = Wanted.given(needed, dy)
+    found: Arrays = (None,) * len(made)
+    if any(made):
+        upstream = dy.q if made.q else None, dy.k if made.k else None
+        found = _bind(_backward, operands + upstream, settings, made)
+    gradients = [g if is_needed else None for g, is_needed in zip(found, needed, strict=True)]
+    return [*compress([None] * len(operands) + gradients, given)]
 
 
 def _forward_batch(values: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
     """A batch of calls is one call with one more axis of tokens, if they share their weights."""
-    settings, operands = params["settings"], _spread(values, params["given"])
-    along = _spread(axes, params["given"])
-    if any(_flags(along[2:_LEARNED])) or _flags(along[:2]) != _flags(operands[:2]):
+    settings = params["settings"]
+    operands, along = (Operands(*_spread(x, params["given"])) for x in (values, axes))
+    shared = not _present([along.q_weight, along.k_weight, along.q_bias, along.k_bias])
+    if not shared or _flags([along.q, along.k]) != _flags([operands.q, operands.k]):
         # Each side on its own, so that one without a batch stays without.
-        sides = [any(_flags(along[side:_LEARNED:2] + along[_LEARNED:])) for side in (0, 1)]
-        out_axes = tuple(0 if batched else None for batched in sides)
+        angles = along.positions, along.cos, along.sin
+        out_axes = Results(*(0 if _present(along.of_side(s) + angles) else None for s in "qk"))
         one = functools.partial(plain.forward, settings)
         results = jax.vmap(one, (along,), out_axes)(operands)
         return _present(results), list(out_axes[: len(_present(results))])
 
-    def in_front(i: int) -> Array:
-        x, axis = operands[i], along[i]
-        if x is None or 2 <= i < _LEARNED:
-            return x
+    def in_front(name: str, ndim: int) -> Array:
+        x, axis = getattr(operands, name), getattr(along, name)
+        if x is None:
+            return None
         x = x[None] if axis is None else jnp.moveaxis(x, axis, 0)
-        missing = 0 if i < 2 else operands[0].ndim - (2 if i == _LEARNED else 1) - x.ndim
-        return jnp.expand_dims(x, range(1, 1 + missing))
+        return jnp.expand_dims(x, range(1, 1 + ndim - x.ndim))
 
-    found = _present(forward(settings, tuple(map(in_front, range(_OPERANDS)))))
+    n = operands.q.ndim
+    ndims = {"q": n, "k": n, "positions": n - 2, "cos": n - 1, "sin": n - 1}
+    moved = operands._replace(**{name: in_front(name, ndim) for name, ndim in ndims.items()})
+    found = _present(forward(settings, moved))
     return found, [0] * len(found)
 
 

@@ -48,7 +48,7 @@ def call(
     given: Sequence[bool],
     wanted: Sequence[bool],
 ) -> Any:
-    """`given` and `wanted` mark which of the arrays that csrc/xla.cpp lists come in and go out."""
+    """`given` and `wanted` mark which arrays of csrc/bindings/xla.cpp come in and go out."""
     return jax.ffi.ffi_lowering(TARGET)(
         ctx, *values, settings=np.array(settings, float), given=_bits(given), wanted=_bits(wanted)
     )

@@ -1,60 +1,47 @@
-"""The C++ kernel on tensors that it can read, with nothing in between."""
+"""A kernel on tensors that it can read, with nothing in between."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor, get_num_threads
-from torch._C import _increment_version
 
-from ..._kernels.cpu import Maker, Recipe, kernel
-from ..._spec.call import Operands, Options, Results, Settings
-
-
-def _empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+from ..._kernels.calls import Allocator, PreparedCall
+from ..._kernels.cpu import kernel
+from ..._spec.call import Arrays, Call, Options
+from .private import empty_strided_cpu, increment_version
 
 
-# torch.compile's own allocator skips the dispatcher, and takes half the time. It is not public.
-_allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", _empty_strided)
+def run(
+    call: Call,
+    options: Options | None = None,
+    attach: Callable[..., Arrays] | None = None,
+    launch: Callable[..., None] | None = None,
+) -> Arrays:
+    """The results, or the gradients in the order of `Wanted`. Without `launch`, on the CPU."""
+    settings, operands, out, upstream, wanted = call
+    if out is None:
+        made = zip(operands, wanted or (True, operands.k is not None), strict=False)
+        allocators = tuple(_allocator(x) if is_made else None for x, is_made in made)
+        prepared = PreparedCall(settings, allocators, attach, launch)
+    else:
+        prepared = PreparedCall(settings, (), _mark_written, launch)
+    if options is not None:
+        kernel.store(operands, out, upstream, options, attach is not None, prepared)
+    return kernel.run(operands, out, upstream, prepared, get_num_threads())
 
 
-def _maker(x: Tensor) -> Maker:
-    """What allocates a contiguous tensor like `x`."""
+def _allocator(x: Tensor) -> Allocator:
+    """For a contiguous tensor like `x`."""
+    if not x.is_cpu:
+        return partial(torch.empty, tuple(x.shape), dtype=x.dtype, device=x.device)
     strides = [1]
     for size in x.shape[:0:-1]:
         strides.append(strides[-1] * max(size, 1))
-    return partial(_allocate, tuple(x.shape), tuple(strides[::-1]), x.dtype)
+    # torch.compile's own allocator skips the dispatcher, and takes half the time.
+    return partial(empty_strided_cpu, tuple(x.shape), tuple(strides[::-1]), x.dtype)
 
 
-def mark_written(out: Results, *operands: Tensor) -> Results:
-    _increment_version(out[:1] if out[1] is None else out)
+def _mark_written(out: Arrays, *operands: Tensor) -> Arrays:
+    increment_version(out[:1] if out[1] is None else out)
     return out
-
-
-def forward(
-    settings: Settings,
-    operands: Operands,
-    out: Results | None = None,
-    options: Options | None = None,
-    attach: Callable[..., Results] | None = None,
-) -> Results:
-    """`attach(results, *operands)` joins the results to the graph, if gradients are needed."""
-    if out is None:
-        makers = tuple(None if x is None else _maker(x) for x in operands[:2])
-        recipe = Recipe(settings, makers, attach)
-    else:
-        recipe = Recipe(settings, (), mark_written)
-    return kernel.forward(operands, out, options, get_num_threads(), attach is not None, recipe)
-
-
-def backward(
-    settings: Settings,
-    operands: Operands,
-    upstream: Results,
-    wanted: Sequence[bool],
-    options: Options | None = None,
-) -> Operands:
-    """The gradients of the first six operands. A side whose own is not wanted is skipped."""
-    makers = tuple(_maker(x) if w else None for x, w in zip(operands, wanted, strict=False))
-    return kernel.backward(operands, upstream, options, get_num_threads(), Recipe(settings, makers))

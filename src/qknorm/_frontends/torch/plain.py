@@ -1,12 +1,12 @@
 """The op as plain tensor code."""
 
-from collections.abc import Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
 
 from ..._kernels import plain
-from ..._spec.call import Operands, Results, Settings
+from ..._spec.call import Arrays, Call, Operands, Results, Settings, Wanted
 
 
 def _cos_sin(settings: Settings, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -22,12 +22,22 @@ def _cos_sin(settings: Settings, positions: Tensor, dtype: torch.dtype) -> tuple
 _LIBRARY = plain.Library(torch, lambda x, dtype: x.to(dtype), lambda x: x.detach(), _cos_sin)
 
 
+def run(call: Call) -> Arrays:
+    """As `direct.run`, but it can be differentiated and batched in turn."""
+    settings, operands, out, upstream, wanted = call
+    if upstream is None or wanted is None:
+        return write(out, forward(settings, operands))
+    return _backward(settings, operands, upstream, wanted)
+
+
 def forward(settings: Settings, operands: Operands) -> Results:
     q, k = plain.forward(_LIBRARY, settings, operands)
-    return q.contiguous(), None if k is None else k.contiguous()
+    return Results(q.contiguous(), None if k is None else k.contiguous())
 
 
-def write(out: Results, results: Results) -> Results:
+def write(out: Results | None, results: Results) -> Results:
+    if out is None:
+        return results
     with torch.no_grad():
         for target, result in zip(out, results, strict=True):
             if target is not None:
@@ -35,15 +45,13 @@ def write(out: Results, results: Results) -> Results:
     return out
 
 
-def backward(
-    settings: Settings, operands: Operands, upstream: Results, wanted: Sequence[bool]
-) -> Operands:
-    """As `direct.backward`, but it can be differentiated and batched in turn."""
+def _backward(settings: Settings, operands: Operands, upstream: Results, wanted: Wanted) -> Arrays:
+    sides = wanted.q, wanted.k
 
-    def stage(chosen: dict[int, Tensor]) -> list[Tensor]:
-        results = forward(settings, tuple(chosen.get(i, x) for i, x in enumerate(operands)))
-        return [y for y, dy in zip(results, upstream, strict=True) if dy is not None]
+    def stage(chosen: dict[str, Tensor]) -> list[Tensor]:
+        return [*compress(forward(settings, operands._replace(**chosen)), sides)]
 
-    pullback = torch.func.vjp(stage, {i: operands[i] for i in range(6) if wanted[i]})[1]
-    (gradients,) = pullback([dy for dy in upstream if dy is not None])
-    return tuple(gradients.get(i) for i in range(6))
+    pullback = torch.func.vjp(stage, dict(compress(operands._asdict().items(), wanted)))[1]
+    (found,) = pullback([*compress(upstream, sides)])
+    # The operator promises contiguous gradients, and Inductor asserts that they are.
+    return tuple(found[name].contiguous() if name in found else None for name in Wanted._fields)

@@ -1,1 +1,1 @@
-"""The Triton kernels. This file imports nothing, so that Triton loads only with `launch`."""
+"""The Triton kernels. This file imports nothing, so that Triton loads only for a GPU."""

@@ -19,18 +19,19 @@ def _coefficient(power: int) -> float:
 @triton.jit
 def _series(square: tl.tensor, first: tl.constexpr, terms: tl.constexpr) -> tl.tensor:
     """1/first! - x²/(first + 2)! + ..."""
-    total = tl.full((), _coefficient(first + 2 * terms - 2), square.dtype)
+    total = tl.full(square.shape, _coefficient(first + 2 * terms - 2), square.dtype)
     for i in tl.static_range(2, terms + 1):
-        total = total * square + _coefficient(first + 2 * (terms - i))
+        coefficient = tl.full(square.shape, _coefficient(first + 2 * (terms - i)), square.dtype)
+        total = tl.fma(total, square, coefficient)
     return total
 
 
 @triton.jit
 def _turns(frequencies: Frequencies, rank: tl.tensor) -> tl.tensor:
     """High bits go first, since a thread's neighbouring slots share those products."""
-    turns = tl.cast(frequencies.fastest, tl.uint64)
+    turns = frequencies.fastest
     for bit in tl.static_range(len(frequencies.ratios) - 1, -1, -1):
-        slower = tl.umulhi(turns, tl.cast(frequencies.ratios[bit], tl.uint64))
+        slower = tl.umulhi(turns, frequencies.ratios[bit])
         turns = tl.where((rank & (1 << bit)) != 0, slower, turns)
     return turns
 
@@ -50,5 +51,6 @@ def cos_sin(
     terms: tl.constexpr = 9 if form.double else 5
     c, s = _series(x * x, 0, terms), x * _series(x * x, 1, terms)
     swap = (quarter & 1) != 0
-    cos, sin = tl.where(swap, -s, c), tl.where(swap, c, s)
-    return tl.where(quarter >= 2, -cos, cos), tl.where(quarter >= 2, -sin, sin)
+    cos, sin = tl.where(swap, s * -1.0, c), tl.where(swap, c, s)
+    sign = tl.where(quarter >= 2, -1.0, 1.0)
+    return cos * sign, sin * sign

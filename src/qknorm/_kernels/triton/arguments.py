@@ -1,49 +1,72 @@
-"""What the host hands to the kernels. A field that is None costs nothing: it is compiled away."""
+"""What the host hands to the kernels: addresses, a `Layout` and `Scalars`, and constant `Form`s."""
 
 from typing import Any, NamedTuple
 
-from ..._spec.settings import Array
+STATISTICS = 7  # numbers for each group that is longer than a tile
 
 
-class View(NamedTuple):
-    """An array as `[tokens, heads, channels]`, with strides in elements."""
+class Pointers(NamedTuple):
+    """A kernel's first arguments, or something else about each. One that is None costs nothing."""
 
-    data: Array
-    # (stride, size, stride, size, ..., stride), innermost first. None if all tokens share a row.
-    token_axes: tuple[int, ...] | None
-    head_stride: int | None  # None if all heads share a row
-    channel_stride: int
-
-
-class Side(NamedTuple):
-    """The queries or the keys."""
-
-    x: View
-    out: View  # y, or in the backward pass dx
-    dy: View | None  # None in the forward pass
-    weight: View | None
-    bias: View | None
-    # Partial sums. Their "tokens" are the runs of tiles that one program works through.
-    weight_sums: View | None
-    bias_sums: View | None
-    statistics: Array | None  # `[tokens, groups, STATISTICS]`, for groups longer than a tile
+    q: Any
+    k: Any
+    q_weight: Any
+    k_weight: Any
+    q_bias: Any
+    k_bias: Any
+    positions: Any
+    cos: Any
+    sin: Any
+    q_dy: Any
+    k_dy: Any
+    q_out: Any  # y, or in the backward pass dx
+    k_out: Any
 
 
-STATISTICS = 7
+class Strides(NamedTuple):
+    """In elements. Tokens lie in rows, and the rows in a grid of `[outer, middle]`."""
+
+    outer: Any = 0
+    middle: Any = 0
+    token: Any = 0
+    head: Any = 0
 
 
-class Rotation(NamedTuple):
-    positions: View | None
-    frequencies: Any  # a `frequencies.Frequencies`, with positions
-    cos: View | None
-    sin: View | None
+class SideLayout(NamedTuple):
+    x: Strides
+    dy: Strides
+    out: Strides
+    programs: Any
+    runs: Any  # into how many a row's tokens are cut
+    # Offsets into the scratch memory.
+    weight_sums: Any
+    bias_sums: Any
+    statistics: Any
+
+
+class Layout(NamedTuple):
+    q: SideLayout
+    k: SideLayout
+    positions: Strides
+    cos: Strides
+    sin: Strides
+    middle: Any  # the size of that axis
+    length: Any  # the tokens of a row
+    steps: Any  # the tiles of tokens in a run
+
+
+class Scalars(NamedTuple):
+    floor: Any  # sqrt(eps)
+    weight_offset: Any
+    query_scale: Any
 
 
 class Form(NamedTuple):
     """All that is fixed when a side is compiled.
 
     A slot is two channels, which are partners if they rotate. A group is what is normalised
-    together: a head, or all heads of a token. A tile is `[heads, tokens, slots]`.
+    together: a head, or all heads of a token. A tile is `[heads, tokens, slots]`. A program has one
+    block of heads and slots, for one run of tokens.
     """
 
     double: bool  # computes in float64
@@ -51,13 +74,17 @@ class Form(NamedTuple):
     centres: bool
     whole_projection: bool
     after_rope: bool
-    held: bool  # a tile holds whole groups
+    fits: bool  # a tile holds whole groups
     heads: int
     dim: int
     pairs: int  # how many slots rotate
     adjacent: bool  # slot j is channels 2j and 2j + 1
     rising: bool  # frequencies rise from slot to slot
-    alignment: int  # divides the offset of each row of x, out and dy
+    table_step: int  # from one pair's entry to the next
+    weight_per_head: bool
+    bias_per_head: bool
+    sums_weight: bool  # whether that gradient is wanted
+    sums_bias: bool
     tile_heads: int
     tile_tokens: int
     tile_slots: int

@@ -34,5 +34,4 @@ def frequencies_of(base: float, factor: float, pairs: int) -> Frequencies:
 
 
 def _fixed(fraction: Decimal) -> int:
-    # Odd, since Triton compiles anew for an argument that is a multiple of 16.
-    return min(int(fraction * 2**64), 2**64 - 1) | 1
+    return min(int(fraction * 2**64), 2**64 - 1)

@@ -1,184 +1,214 @@
-"""The two kernels. `stage` is the op, forward or backward, for q and k in one launch.
+"""The op, forward or backward, for q and k in one launch.
 
-A program has a few heads of a few tokens. The heads lie along the axis that one thread walks, so
-they share the thread's angles. Where a group is too long for that, `measure` runs first.
+A program has a few heads of a few tokens. The heads share their angles. Where
+a group is too long for a tile, a launch that only measures it comes first.
 """
 
 import triton
 import triton.language as tl
 
-from .arguments import STATISTICS, Rotation, Side, View
-from .inputs import Call, Inputs, read, rope
-from .statistics import Frame, Group, Statistics, centred, statistics_of
-from .tiles import Pair, Tile, live_heads, load, real_type, store, tile_at
+from .arguments import STATISTICS, Layout, Scalars, SideLayout
+from .frequencies import Frequencies
+from .inputs import Rotation, Side, read, rope
+from .statistics import Frame, GradientMeans, Group, centred, frame_of, gradient_means_of
+from .sums import store_sums
+from .tiles import (
+    Pair,
+    Place,
+    Tile,
+    View,
+    head_rows,
+    load,
+    parameter_rows,
+    store,
+    tile_at,
+)
 
 _STATISTICS = tl.constexpr(STATISTICS)
 
 
 @triton.jit
-def _call(
-    side: Side,
-    rotation: Rotation,
-    floor: tl.tensor,
-    weight_offset: tl.tensor,
-    scale: tl.tensor,
-    form: tl.constexpr,
-) -> Call:
-    real: tl.constexpr = real_type(form.double)
-    floor, scale = tl.full((), floor, real), tl.full((), scale, real)
-    return Call(side, rotation, floor, tl.full((), weight_offset, real), scale)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def measure(
-    side: Side,
-    rotation: Rotation,
-    tokens: tl.int64,
-    floor: tl.float64,
-    weight_offset: tl.float64,
-    scale: tl.float64,
-    form: tl.constexpr,
-) -> None:
-    """Each program writes the statistics of one group."""
-    call = _call(side, rotation, floor, weight_offset, scale, form)
-    groups: tl.constexpr = 1 if form.whole_projection else form.heads
-    index = tl.program_id(0)
-    token = tl.full((1, 1, 1), index // groups, tl.int64)
-    tile = tile_at(token, tokens, index % groups * form.slot_blocks, form)
-    s = statistics_of(Group(None, call, tile), form)
-    values = s.frame.unit, s.frame.mean, s.frame.remainder, s.r, s.gain, s.mean_h, s.mean_hn
-    row = side.statistics + tl.full((1, 1, 1), index, tl.int64) * _STATISTICS
-    for i in tl.static_range(_STATISTICS):
-        tl.store(row + i, values[i])
+def _measure(side: Side, tile: Tile, statistics: tl.tensor, form: tl.constexpr) -> None:
+    row = statistics + tl.full((1, 1, 1), tile.place.program, tl.int64) * _STATISTICS
+    frame = frame_of(Group(None, side, tile), form)
+    for i in tl.static_range(5):
+        tl.store(row + i, frame[i])
+    if side.dy.data is not None:
+        means = gradient_means_of(Group(None, side, tile), frame, form)
+        tl.store(row + 5, means.h)
+        tl.store(row + 6, means.hn)
 
 
 @triton.jit
-def _statistics(call: Call, inputs: Inputs, tile: Tile, form: tl.constexpr) -> Statistics:
-    if form.held:
-        found = statistics_of(Group(inputs, call, tile), form)
-    else:  # a tile is then part of one group, which exists unless its token does not
-        token = tl.minimum(tile.token, tile.token_count - 1)
-        index = token if form.whole_projection else token * form.heads + tile.head
-        row = call.side.statistics + index * _STATISTICS
-        frame = Frame(tl.load(row), tl.load(row + 1), tl.load(row + 2))
-        found = Statistics(
-            frame, tl.load(row + 3), tl.load(row + 4), tl.load(row + 5), tl.load(row + 6)
+def _measured(statistics: tl.tensor, tile: Tile, form: tl.constexpr) -> tl.tensor:
+    """Where `_measure` wrote of the group that this tile is part of."""
+    token = tile.place.row * tile.place.length + tile.first_token + tile.token
+    index = token if form.whole_projection else token * form.heads + tile.head
+    return statistics + index * _STATISTICS
+
+
+@triton.jit
+def _frame(group: Group, statistics: tl.tensor, form: tl.constexpr) -> Frame:
+    if form.fits:
+        frame = frame_of(group, form)
+    else:
+        row = _measured(statistics, group.tile, form)
+        frame = Frame(
+            tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), tl.load(row + 4)
         )
-    return found
+    return frame
 
 
 @triton.jit
-def _forward(call: Call, tile: Tile, form: tl.constexpr) -> None:
-    inputs = read(call, tile, form)
+def _forward(side: Side, tile: Tile, statistics: tl.tensor, form: tl.constexpr) -> None:
+    inputs = read(side, tile, form)
     n = inputs.x
     if form.normalises:
-        s = _statistics(call, inputs, tile, form)
-        v = centred(inputs, s.frame, form)
-        n = Pair(v.a * s.r, v.b * s.r)
+        frame = _frame(Group(inputs, side, tile), statistics, form)
+        v = centred(inputs, frame, form)
+        n = Pair(v.a * frame.r, v.b * frame.r)
     y = Pair(n.a * inputs.w.a, n.b * inputs.w.b)
-    if call.side.bias is not None:
-        bias = load(call.side.bias, tile, 1, form)
-        y = Pair(y.a + bias.a * call.scale, y.b + bias.b * call.scale)
+    if side.bias is not None:
+        bias = load(parameter_rows(side.bias, tile, form.bias_per_head, form), tile, form)
+        y = Pair(y.a + bias.a * side.scale, y.b + bias.b * side.scale)
     if not form.after_rope:
         y = rope(y, inputs.angles, False, form)
     # `out` may be `x`, and Triton may have several threads load one element. All must have it
     # before any overwrites it. No other program touches this tile.
     tl.debug_barrier()
-    store(call.side.out, tile, y, form.alignment, form)
-
-
-@triton.jit
-def _no_sums(sums: View, call: Call, form: tl.constexpr) -> Pair:
-    heads: tl.constexpr = 1 if sums is None or sums.head_stride is None else form.tile_heads
-    zeros = tl.full((heads, form.tile_tokens, form.tile_slots), 0, call.scale.dtype)
-    return Pair(zeros, zeros)
-
-
-@triton.jit
-def _add(total: Pair, terms: Pair) -> Pair:
-    if total.a.shape[0] != terms.a.shape[0]:
-        terms = Pair(tl.sum(terms.a, 0, keep_dims=True), tl.sum(terms.b, 0, keep_dims=True))
-    return Pair(total.a + terms.a, total.b + terms.b)
+    store(head_rows(side.out, tile, form), tile, y, form)
 
 
 @triton.jit
 def _backward(
-    call: Call, tile: Tile, dweight: Pair, dbias: Pair, form: tl.constexpr
+    side: Side,
+    tile: Tile,
+    statistics: tl.tensor,
+    dweight: Pair,
+    dbias: Pair,
+    form: tl.constexpr,
 ) -> tuple[Pair, Pair]:
     """du = gain * (h - mean(h) - n * mean(h * n))"""
-    inputs = read(call, tile, form)
+    inputs = read(side, tile, form)
     g = inputs.g
     du = Pair(g.a * inputs.w.a, g.b * inputs.w.b)
     if form.normalises:
-        s = _statistics(call, inputs, tile, form)
-        v = centred(inputs, s.frame, form)
-        # With an eps of 0 the r of padding is infinite, and would spoil the sums.
-        r = tl.where((tile.token < tile.token_count) & live_heads(tile, form), s.r, 0)
-        n = Pair(v.a * r, v.b * r)
-        du = Pair(
-            (du.a - s.mean_h - n.a * s.mean_hn) * s.gain,
-            (du.b - s.mean_h - n.b * s.mean_hn) * s.gain,
-        )
-        if call.side.weight_sums is not None:
-            dweight = _add(dweight, Pair(g.a * n.a, g.b * n.b))
-        if call.side.bias_sums is not None:
-            dbias = _add(dbias, g)
+        group = Group(inputs, side, tile)
+        frame = _frame(group, statistics, form)
+        v = centred(inputs, frame, form)
+        n = Pair(v.a * frame.r, v.b * frame.r)
+        # These come before the next sum across threads, so that g can leave its registers.
+        if form.sums_weight:
+            dweight = Pair(tl.fma(g.a, n.a, dweight.a), tl.fma(g.b, n.b, dweight.b))
+        if form.sums_bias:
+            dbias = Pair(dbias.a + g.a, dbias.b + g.b)
+        if form.fits:
+            means = gradient_means_of(group, frame, form)
+        else:
+            row = _measured(statistics, tile, form)
+            means = GradientMeans(tl.load(row + 5), tl.load(row + 6))
+        if form.centres:
+            du = Pair(du.a - means.h, du.b - means.h)
+        du = Pair(tl.fma(n.a, -means.hn, du.a), tl.fma(n.b, -means.hn, du.b))
+        du = Pair(du.a * frame.gain, du.b * frame.gain)
     if form.after_rope:
         du = rope(du, inputs.angles, True, form)
-    store(call.side.out, tile, du, form.alignment, form)
+    store(head_rows(side.out, tile, form), tile, du, form)
     return dweight, dbias
 
 
 @triton.jit
-def _store_sums(
-    sums: View, total: Pair, call: Call, run: tl.tensor, block: tl.tensor, form: tl.constexpr
+def _run(
+    side: Side,
+    place: Place,
+    first: tl.tensor,
+    steps: tl.tensor,
+    block: tl.tensor,
+    scratch: tl.tensor,
+    own: SideLayout,
+    form: tl.constexpr,
 ) -> None:
-    if sums is not None:
-        if sums.head_stride is None:  # then each block of heads has a row of its own
-            run = run * form.head_blocks + block // form.slot_blocks
-        a, b = tl.sum(total.a, 1, keep_dims=True), tl.sum(total.b, 1, keep_dims=True)
-        tile = tile_at(tl.full((1, 1, 1), run, tl.int64), run + 1, block, form)
-        store(sums, tile, Pair(a * call.scale, b * call.scale), 1, form)
+    """One block of heads and slots, for `steps` tiles of tokens from the `first`."""
+    zeros = tl.full((form.tile_heads, form.tile_tokens, form.tile_slots), 0, side.scale.dtype)
+    dweight, dbias = Pair(zeros, zeros), Pair(zeros, zeros)
+    statistics = scratch + own.statistics
+    for step in range(steps):
+        tile = tile_at(place, first + tl.cast(step, tl.int64) * form.tile_tokens, block, form)
+        if side.dy.data is None:
+            _forward(side, tile, statistics, form)
+        else:
+            dweight, dbias = _backward(side, tile, statistics, dweight, dbias, form)
+    whole = tile_at(place, first, block, form)
+    if form.sums_weight:
+        store_sums(
+            scratch + own.weight_sums, dweight, side.scale, whole, form.weight_per_head, form
+        )
+    if form.sums_bias:
+        store_sums(scratch + own.bias_sums, dbias, side.scale, whole, form.bias_per_head, form)
 
 
 @triton.jit
 def _program(
-    call: Call, program: tl.tensor, tokens: tl.tensor, steps: tl.tensor, form: tl.constexpr
+    side: Side,
+    program: tl.tensor,
+    scratch: tl.tensor,
+    layout: Layout,
+    own: SideLayout,
+    form: tl.constexpr,
+    measuring: tl.constexpr,
 ) -> None:
-    """One block of heads and slots, for a run of `steps` tiles of tokens."""
-    blocks: tl.constexpr = form.head_blocks * form.slot_blocks
-    run, block = (program // blocks).to(tl.int64), program % blocks
-    token = run * steps * form.tile_tokens + tl.arange(0, form.tile_tokens)[None, :, None]
-    dweight = _no_sums(call.side.weight_sums, call, form)
-    dbias = _no_sums(call.side.bias_sums, call, form)
-    for step in range(steps):
-        tile = tile_at(token + step * form.tile_tokens, tokens, block, form)
-        if call.side.dy is None:
-            _forward(call, tile, form)
-        else:
-            dweight, dbias = _backward(call, tile, dweight, dbias, form)
-    _store_sums(call.side.weight_sums, dweight, call, run, block, form)
-    _store_sums(call.side.bias_sums, dbias, call, run, block, form)
+    groups: tl.constexpr = 1 if form.whole_projection else form.heads
+    blocks: tl.constexpr = groups if measuring else form.head_blocks * form.slot_blocks
+    run, block = program // blocks, program % blocks
+    row = run // own.runs
+    outer, middle = (row // layout.middle).to(tl.int64), (row % layout.middle).to(tl.int64)
+    place = Place(program, row.to(tl.int64), outer, middle, layout.length)
+    first = (run % own.runs).to(tl.int64) * layout.steps * form.tile_tokens
+    if not measuring:
+        steps = tl.minimum(layout.steps, (layout.length - first - 1) // form.tile_tokens + 1)
+        _run(side, place, first, steps.to(tl.int32), block, scratch, own, form)
+    elif not form.fits:
+        tile = tile_at(place, first, block * form.slot_blocks, form)
+        _measure(side, tile, scratch + own.statistics, form)
 
 
-@triton.jit(do_not_specialize=["tokens", "first_programs"])
+@triton.jit
 def stage(
-    first: Side,
-    second: Side,
-    rotation: Rotation,
-    tokens: tl.int64,
-    steps: tl.tensor,  # with no fixed type, so that a 1 is compiled in and leaves no loop
-    first_programs: tl.int32,
-    floor: tl.float64,
-    weight_offset: tl.float64,
-    first_scale: tl.float64,
-    first_form: tl.constexpr,
-    second_form: tl.constexpr,
+    q: tl.tensor,
+    k: tl.tensor,
+    q_weight: tl.tensor,
+    k_weight: tl.tensor,
+    q_bias: tl.tensor,
+    k_bias: tl.tensor,
+    positions: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    q_dy: tl.tensor,
+    k_dy: tl.tensor,
+    q_out: tl.tensor,
+    k_out: tl.tensor,
+    scratch: tl.tensor,
+    layout: Layout,
+    scalars: Scalars,
+    frequencies: Frequencies,
+    q_form: tl.constexpr,
+    k_form: tl.constexpr,
+    measuring: tl.constexpr,
 ) -> None:
-    program = tl.program_id(0)
-    if program < first_programs:
-        call = _call(first, rotation, floor, weight_offset, first_scale, first_form)
-        _program(call, program, tokens, steps, first_form)
-    elif second is not None:
-        keys = _call(second, rotation, floor, weight_offset, 1.0, second_form)
-        _program(keys, program - first_programs, tokens, steps, second_form)
+    rotation = Rotation(
+        View(positions, layout.positions), frequencies, View(cos, layout.cos), View(sin, layout.sin)
+    )
+    program, floor, offset = tl.program_id(0), scalars.floor, scalars.weight_offset
+    if program < layout.q.programs:
+        if q is not None:
+            queries = Side(
+                View(q, layout.q.x), View(q_dy, layout.q.dy), View(q_out, layout.q.out),
+                q_weight, q_bias, rotation, floor, offset, scalars.query_scale,
+            )  # fmt: skip
+            _program(queries, program, scratch, layout, layout.q, q_form, measuring)
+    elif k is not None:
+        keys = Side(
+            View(k, layout.k.x), View(k_dy, layout.k.dy), View(k_out, layout.k.out),
+            k_weight, k_bias, rotation, floor, offset, tl.full((), 1, floor.dtype),
+        )  # fmt: skip
+        _program(keys, program - layout.q.programs, scratch, layout, layout.k, k_form, measuring)

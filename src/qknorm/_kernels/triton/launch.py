@@ -1,133 +1,141 @@
-"""Launching the kernels on the current device and stream. Nothing here waits for the device."""
+"""A call's launches, planned once for its signature. Nothing here waits for the device."""
 
-from collections.abc import Sequence
-from functools import cache
+from functools import partial
 from math import prod
+from typing import Any
 
 import torch
-from torch import Tensor
 from triton.runtime import driver
 
-from ..._spec.call import Operands, Results, Settings
-from . import kernels, views
-from .arguments import STATISTICS, Form, Rotation, Side, View
+from ..._spec.call import Arrays, Call, Wanted
+from . import sums
+from .arguments import STATISTICS, Form, Layout, Pointers, Scalars, SideLayout, Strides
+from .binaries import Binaries, summed_parameters
 from .frequencies import frequencies_of
-from .tiling import tiling_of
+from .layout import placement_of
+from .tiling import Tiling
 
 # ROCm counts a grid in threads, with 32 bits. That is tighter than CUDA's limit.
 _MOST_PROGRAMS = 2**22
-# The backward pass gives a program more steps, and so writes fewer partial sums, once it has this
-# many programs. It stops at a number of steps that a float32 sum can take without losing digits.
-# Neither depends on the device, so the order of the sums does not.
-_ENOUGH_PROGRAMS, _MOST_SUMMED_STEPS = 512, 32
+_MOST_SUMMED_STEPS = 32  # which a float32 sum can take without losing digits
+_NO_SIDE = SideLayout(Strides(), Strides(), Strides(), 0, 0, 0, 0, 0)
 
 
-def forward(settings: Settings, operands: Operands, out: Results) -> None:
-    _launch(settings, operands, out, (None, None), (False,) * 6)
+class Launch:
+    """Runs every call with the signature of `call`. It holds no tensor.
 
+    Attributes:
+        grids: The number of programs of each launch, in order.
+    """
 
-def backward(
-    settings: Settings, operands: Operands, upstream: Results, dx: Results, wanted: Sequence[bool]
-) -> Operands:
-    """Fill in `dx`, and return the gradients of the weights and biases that are `wanted`."""
-    sums = _launch(settings, operands, dx, upstream, wanted)
+    def __init__(self, binaries: Binaries, call: Call, steps: int | None = None) -> None:
+        kind, forms, settings = binaries.kind, binaries.tiling.forms, call.settings
+        (outer, middle, length), strides, staged = placement_of(kind, call)
+        rows = outer * middle
+        steps = steps or _steps(binaries.tiling, rows, length)
+        self._device, self._scratch_size = kind.device, 0
+        self._staged = {Pointers._fields.index(name): copy for name, copy in staged.items()}
 
-    def total(i: int) -> Tensor:
-        like = operands[i]
-        if i not in sums:  # no tokens, or no heads
-            return like.new_zeros(like.shape)
-        return sums[i].data.sum(0).view(like.shape).to(like.dtype)
-
-    return tuple(total(i) if wanted[i] else None for i in range(2, 6))
-
-
-def _launch(
-    settings: Settings, operands: Operands, out: Results, upstream: Results, wanted: Sequence[bool]
-) -> dict[int, View]:
-    """Run each side that has an output. Returns the partial sums by the index of their operand."""
-    active = [i for i, y in enumerate(out) if y is not None and y.numel() > 0]
-    if not active:
-        return {}
-    q = operands[0]
-    shape = q.shape[: -2 if settings.has_head_axis else -1]
-    tokens, dim, item_size = prod(shape), q.shape[-1], q.element_size()
-    streams = [[views.of_heads(x[i], shape) for x in (operands, out, upstream)] for i in active]
-    threads, forms = tiling_of(
-        settings,
-        tuple(operands[i].shape[-2] if settings.has_head_axis else 1 for i in active),
-        dim,
-        item_size,
-        views.alignment_of([view for side in streams for view in side], item_size),
-        wanted[0] or wanted[1],
-    )
-    steps = _steps(forms, tokens, summing=any(wanted[2:]))
-    rotation = _rotation(settings, operands, shape)
-    # A positive eps stays positive in float32.
-    floor = max(settings.eps**0.5, 0.0 if item_size == 8 or not settings.eps else 2.0**-126)
-    scalars = floor, settings.weight_offset
-    scales = settings.query_scale, 1.0
-    options = {"num_warps": threads // _lanes(q.device), "num_stages": 1}
-
-    sides, programs, sums = [], [], {}
-    for i, form, (x, y, dy) in zip(active, forms, streams, strict=True):
-        runs = _cdiv(tokens, form.tile_tokens * steps)
-        weight, bias = (views.of_parameter(operands[i + n], dim) for n in (2, 4))
-        for n, parameter in ((i + 2, weight), (i + 4, bias)):
-            if wanted[n]:
-                sums[n] = _partial_sums(parameter, runs, form, q)
-        statistics = None
-        if form.normalises and not form.held:
-            statistics = _scratch(
-                tokens * (1 if form.whole_projection else form.heads), STATISTICS, q
+        sides, measuring, parts = {}, {}, {}
+        for side, form in forms.items():
+            runs = _cdiv(length, form.tile_tokens * steps)
+            groups = rows * length * _groups_to_measure(form)
+            for part in ("weight", "bias"):
+                per_head, offset = getattr(form, f"{part}_per_head"), self._scratch_size
+                count = rows * runs * (1 if per_head else form.head_blocks)
+                parts[f"{side}_{part}"] = sums.Part(offset, count)
+                if getattr(form, f"sums_{part}"):
+                    self._reserve(count * form.dim * (form.heads if per_head else 1))
+            sides[side] = SideLayout(
+                *(getattr(strides, name) for name in (side, f"{side}_dy", f"{side}_out")),
+                programs=rows * runs * form.head_blocks * form.slot_blocks,
+                runs=runs,
+                weight_sums=parts[f"{side}_weight"].offset,
+                bias_sums=parts[f"{side}_bias"].offset,
+                statistics=self._scratch_size,
             )
-        side = Side(x, y, dy, weight, bias, sums.get(i + 2), sums.get(i + 4), statistics)
-        if statistics is not None:
-            measure = kernels.measure[(len(statistics),)]
-            measure(side, rotation, tokens, *scalars, scales[i], form, **options)
-        sides.append(side)
-        programs.append(runs * form.head_blocks * form.slot_blocks)
+            self._reserve(groups * STATISTICS)
+            measuring[side] = sides[side]._replace(programs=groups, runs=length)
+        self._new_scratch = partial(
+            torch.empty, self._scratch_size, dtype=binaries.scratch_dtype, device=kind.device
+        )
 
-    second, second_form = (sides[1], forms[1]) if len(active) == 2 else (None, None)
-    kernels.stage[(sum(programs),)](
-        sides[0], second, rotation, tokens, steps, programs[0], *scalars, scales[active[0]],
-        forms[0], second_form, **options,
-    )  # fmt: skip
-    return sums
+        # A positive eps stays positive in float32.
+        least = 2.0**-126 if settings.eps and binaries.scratch_dtype == torch.float32 else 0.0
+        scalars = Scalars(
+            max(settings.eps**0.5, least), settings.weight_offset, settings.query_scale
+        )
+        frequencies = None
+        if call.operands.positions is not None:
+            frequencies = frequencies_of(settings.base, settings.factor, settings.rotary_dim // 2)
+        self.grids: list[int] = []
+        self._stages, self._finish = [], None
+        for binary, both, n in ((binaries.measure, measuring, 1), (binaries.stage, sides, steps)):
+            q, k = (both.get(side, _NO_SIDE) for side in "qk")
+            if q.programs + k.programs:
+                layout = Layout(
+                    q, k, strides.positions, strides.cos, strides.sin, middle, length, n
+                )
+                # Triton's launcher takes a value for each constant too, and ignores it.
+                rest = layout, scalars, frequencies, None, None, None
+                self._stages.append((self._on_grid(binary, q.programs + k.programs), rest))
+        if names := summed_parameters(kind):
+            widths = (prod(getattr(kind.entries, name).shape) for name in names)
+            programs = sum(_cdiv(width, sums.COLUMNS) for width in widths)
+            self._finish = self._on_grid(binaries.finish, programs)
+            self._parts = tuple(parts.get(name, sums.Part(0, 0)) for name in names)
+            self._summed = [Wanted._fields.index(name) for name in names]
+
+    def __call__(self, operands: Arrays, upstream: Arrays | None, results: Arrays) -> None:
+        active = driver.active
+        if (index := active.get_current_device()) != self._device.index:
+            with torch.cuda.device(self._device):
+                return self(operands, upstream, results)
+        stream = active.get_current_stream(index)
+        given = tensors = (*operands, *(upstream or (None, None)), *results[:2])
+        if self._staged:
+            tensors = self._with_copies(given)
+        addresses = [x if x is None else x.data_ptr() for x in tensors]
+        memory = self._new_scratch() if self._scratch_size else None
+        scratch = 0 if memory is None else memory.data_ptr()
+        for run, rest in self._stages:
+            run(*addresses, scratch, *rest, stream=stream)
+        if self._finish:
+            gradients = tuple([results[i].data_ptr() for i in self._summed])
+            self._finish(scratch, gradients, self._parts, None, stream=stream)
+        for i in self._staged:
+            if Pointers._fields[i].endswith("_out"):
+                given[i].detach().copy_(tensors[i])
+
+    def _with_copies(self, given: Arrays) -> Arrays:
+        tensors = list(given)
+        for i, (shape, strides) in self._staged.items():
+            tensors[i] = given[i].new_empty_strided(shape, strides)
+            if not Pointers._fields[i].endswith("_out"):
+                tensors[i].copy_(given[i].detach())
+        return tuple(tensors)
+
+    def _reserve(self, elements: int) -> None:
+        self._scratch_size += _cdiv(elements, 16) * 16
+
+    def _on_grid(self, binary: Any, programs: int) -> Any:
+        self.grids.append(programs)
+        return binary[programs, 1, 1]
 
 
-def _steps(forms: Sequence[Form], tokens: int, summing: bool) -> int:
-    """How many tiles a program works through."""
-    tiles = sum(_cdiv(tokens, f.tile_tokens) * f.head_blocks * f.slot_blocks for f in forms)
-    for_sums = min(tiles // _ENOUGH_PROGRAMS, _MOST_SUMMED_STEPS) if summing else 1
-    return max(for_sums, _cdiv(tiles, _MOST_PROGRAMS))
+def _groups_to_measure(form: Form) -> int:
+    """Of a token, in a launch of their own."""
+    if form.fits or not form.normalises:
+        return 0
+    return 1 if form.whole_projection else form.heads
 
 
-def _rotation(settings: Settings, operands: Operands, shape: views.Shape) -> Rotation:
-    positions, cos, sin = operands[6:]
-    if positions is not None:
-        frequencies = frequencies_of(settings.base, settings.factor, settings.rotary_dim // 2)
-        return Rotation(views.of_positions(positions, shape), frequencies, None, None)
-    if cos is not None:
-        return Rotation(None, None, views.of_table(cos, shape), views.of_table(sin, shape))
-    return Rotation(None, None, None, None)
-
-
-def _partial_sums(parameter: View, runs: int, form: Form, q: Tensor) -> View:
-    """Each element is written by exactly one program, so there is nothing to clear."""
-    if parameter.head_stride is None:
-        return View(_scratch(runs * form.head_blocks, form.dim, q), (form.dim,), None, 1)
-    width = form.heads * form.dim
-    return View(_scratch(runs, width, q), (width,), form.dim, 1)
-
-
-def _scratch(rows: int, columns: int, q: Tensor) -> Tensor:
-    return q.new_empty((rows, columns), dtype=torch.promote_types(q.dtype, torch.float32))
-
-
-@cache
-def _lanes(device: torch.device) -> int:
-    """The threads of a warp on `device`, which must be the current one."""
-    return driver.active.get_current_target().warp_size
+def _steps(tiling: Tiling, rows: int, length: int) -> int:
+    """How many tiles of tokens a program works through. More of them leave fewer partial sums."""
+    forms = tiling.forms.values()
+    tiles = rows * sum(_cdiv(length, f.tile_tokens) * f.head_blocks * f.slot_blocks for f in forms)
+    wanted = min(tiles // tiling.enough_programs, _MOST_SUMMED_STEPS)
+    return max(1, wanted, _cdiv(tiles, _MOST_PROGRAMS))
 
 
 def _cdiv(a: int, b: int) -> int:

@@ -9,24 +9,23 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .inputs import Call, Inputs, read, rope
-from .tiles import Pair, Tile, tile_at
+from .inputs import Inputs, Side, read, rope
+from .tiles import Pair, Tile, live_tokens, tile_at
 
 
 class Frame(NamedTuple):
-    """v = u * unit - mean - remainder. The remainder is what rounding left of the mean."""
+    """v = u * unit - mean - remainder, and n = v * r. The remainder is what rounding left."""
 
     unit: tl.tensor
     mean: tl.tensor
     remainder: tl.tensor
-
-
-class Statistics(NamedTuple):
-    frame: Frame
-    r: tl.tensor  # n = v * r
+    r: tl.tensor
     gain: tl.tensor  # r in the units of x
-    mean_h: tl.tensor
-    mean_hn: tl.tensor
+
+
+class GradientMeans(NamedTuple):
+    h: tl.tensor
+    hn: tl.tensor
 
 
 @triton.jit
@@ -40,7 +39,7 @@ def centred(inputs: Inputs, frame: Frame, form: tl.constexpr) -> Pair:
     return v
 
 
-_PEAK, _V, _VV, _H, _HV = map(tl.constexpr, range(5))
+_PEAK, _V, _VV, _H, _HN = map(tl.constexpr, range(5))
 
 
 @triton.jit
@@ -50,36 +49,38 @@ def _of_tile(what: tl.constexpr, inputs: Inputs, frame: Frame, form: tl.constexp
         if form.whole_projection:
             found = tl.max(found, 0, keep_dims=True)
     else:
-        if what == _H or what == _HV:  # noqa: SIM109 - Triton has no `in`
-            terms = Pair(inputs.g.a * inputs.w.a, inputs.g.b * inputs.w.b)
+        v, h = centred(inputs, frame, form), Pair(inputs.g.a * inputs.w.a, inputs.g.b * inputs.w.b)
+        if what == _V:
+            terms = v.a + v.b
+        elif what == _VV:
+            terms = tl.fma(v.a, v.a, v.b * v.b)
+        elif what == _H:
+            terms = h.a + h.b
         else:
-            terms = centred(inputs, frame, form)
-        if what == _VV or what == _HV:  # noqa: SIM109
-            v = centred(inputs, frame, form)
-            terms = Pair(terms.a * v.a, terms.b * v.b)
-        found = tl.sum(terms.a + terms.b, 2, keep_dims=True)
+            terms = tl.fma(h.a, v.a * frame.r, h.b * (v.b * frame.r))
+        found = tl.sum(terms, 2, keep_dims=True)
         if form.whole_projection:
             found = tl.sum(found, 0, keep_dims=True)
     return found
 
 
 class Group(NamedTuple):
-    held: Inputs | None  # all of it, or None if it must be read tile by tile
-    call: Call
+    inputs: Inputs | None  # all of it, or None if it must be read tile by tile
+    side: Side
     tile: Tile  # its first
 
 
 @triton.jit
 def _total(what: tl.constexpr, group: Group, frame: Frame, form: tl.constexpr) -> tl.tensor:
-    if group.held is not None:
-        total = _of_tile(what, group.held, frame, form)
+    if group.inputs is not None:
+        total = _of_tile(what, group.inputs, frame, form)
     else:
         total = tl.full((1, 1, 1), 0, tl.float64)  # so that error does not grow with the length
         for block in range(form.slot_blocks * (form.head_blocks if form.whole_projection else 1)):
-            step = tile_at(group.tile.token, group.tile.token_count, tl.cast(block, tl.int32), form)
+            step = tile_at(group.tile.place, group.tile.first_token, tl.cast(block, tl.int32), form)
             head = step.head if form.whole_projection else group.tile.head
-            tile = Tile(step.token, step.token_count, head, step.first_slot)
-            found = _of_tile(what, read(group.call, tile, form), frame, form).to(tl.float64)
+            tile = Tile(step.place, step.first_token, step.token, head, step.first_slot)
+            found = _of_tile(what, read(group.side, tile, form), frame, form).to(tl.float64)
             total = tl.maximum(total, found) if what == _PEAK else total + found
     return total
 
@@ -94,7 +95,7 @@ def _mean(what: tl.constexpr, group: Group, frame: Frame, form: tl.constexpr) ->
         mean = total / count
     else:  # `/` is approximate in float32, and a constant head must come to exact zeros
         mean = tl.div_rn(total, tl.full((), count, tl.float32))
-    return mean.to(group.call.scale.dtype)
+    return mean.to(group.side.scale.dtype)
 
 
 @triton.jit
@@ -110,22 +111,25 @@ def _unit(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def statistics_of(group: Group, form: tl.constexpr) -> Statistics:
-    floor = group.call.floor
+def frame_of(group: Group, form: tl.constexpr) -> Frame:
+    floor = group.side.floor
     zero = tl.full((), 0, floor.dtype)
     unit = _unit(tl.maximum(_total(_PEAK, group, None, form).to(floor.dtype), floor))
-    frame = Frame(unit, zero, zero)
+    mean, remainder = zero, zero
     if form.centres:
-        frame = Frame(unit, _mean(_V, group, frame, form), zero)
-        frame = Frame(unit, frame.mean, _mean(_V, group, frame, form))
-    square = _mean(_VV, group, frame, form) + (floor * unit) * (floor * unit)
+        mean = _mean(_V, group, Frame(unit, zero, zero, zero, zero), form)
+        remainder = _mean(_V, group, Frame(unit, mean, zero, zero, zero), form)
+    variance = _mean(_VV, group, Frame(unit, mean, remainder, zero, zero), form)
+    square = variance + (floor * unit) * (floor * unit)
     r = 1 / tl.sqrt(square) if form.double else tl.rsqrt(square)
     # Only a v of zeros leaves so little. Then eps alone counts, and may have vanished in `square`.
     flat = square < 2.0**-120
     r, gain = tl.where(flat, 1 / floor, r), tl.where(flat, 1 / floor, r * unit)
-    mean_h, mean_hn = zero, zero
-    if group.call.side.dy is not None:
-        mean_hn = _mean(_HV, group, frame, form) * r
-        if form.centres:
-            mean_h = _mean(_H, group, frame, form)
-    return Statistics(frame, r, gain, mean_h, mean_hn)
+    # With an eps of 0 the r of padding is infinite, and would spoil the weights' gradients.
+    return Frame(unit, mean, remainder, tl.where(live_tokens(group.tile), r, 0), gain)
+
+
+@triton.jit
+def gradient_means_of(group: Group, frame: Frame, form: tl.constexpr) -> GradientMeans:
+    hn = _mean(_HN, group, frame, form)
+    return GradientMeans(_mean(_H, group, frame, form) if form.centres else tl.zeros_like(hn), hn)

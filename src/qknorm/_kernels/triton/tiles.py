@@ -5,12 +5,35 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .arguments import View
+from .arguments import Strides
+
+
+class View(NamedTuple):
+    data: tl.tensor | None
+    strides: Strides
+
+
+class Place(NamedTuple):
+    """A program, among those of its side, and its row of tokens."""
+
+    program: tl.tensor
+    row: tl.tensor
+    outer: tl.tensor
+    middle: tl.tensor
+    length: tl.tensor
+
+
+class Rows(NamedTuple):
+    """A pointer to each of a tile's rows in an array, and whether that row exists."""
+
+    start: tl.tensor
+    live: tl.tensor
 
 
 class Tile(NamedTuple):
-    token: tl.tensor  # [1, tokens, 1]
-    token_count: tl.tensor
+    place: Place
+    first_token: tl.tensor
+    token: tl.tensor  # [1, tokens, 1], counted from the first
     head: tl.tensor  # [heads, 1, 1]
     first_slot: tl.tensor
 
@@ -28,10 +51,17 @@ def real_type(double: bool) -> tl.dtype:
 
 
 @triton.jit
-def tile_at(token: tl.tensor, count: tl.tensor, block: tl.tensor, form: tl.constexpr) -> Tile:
-    """A token's blocks go through the slots of some heads, and then on to the next heads."""
-    head = block // form.slot_blocks * form.tile_heads + tl.arange(0, form.tile_heads)
-    return Tile(token, count, head[:, None, None], block % form.slot_blocks * form.tile_slots)
+def tile_at(place: Place, first_token: tl.tensor, index: tl.tensor, form: tl.constexpr) -> Tile:
+    """A token's tiles go through the slots of some heads, and then on to the next heads."""
+    head = index // form.slot_blocks * form.tile_heads + tl.arange(0, form.tile_heads)
+    token, first_slot = tl.arange(0, form.tile_tokens), index % form.slot_blocks * form.tile_slots
+    return Tile(place, first_token, token[None, :, None], head[:, None, None], first_slot)
+
+
+@triton.jit
+def live_tokens(tile: Tile) -> tl.tensor:
+    left = tl.minimum(tile.place.length - tile.first_token, tile.token.shape[1])
+    return tile.token < left.to(tl.int32)
 
 
 @triton.jit
@@ -52,34 +82,42 @@ def live_slots(tile: Tile, form: tl.constexpr) -> Pair:
 
 
 @triton.jit
-def rows(
-    view: View, tile: Tile, alignment: tl.constexpr, form: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A pointer to the start of each row, and whether the row exists."""
-    offset, live = tl.full((1, 1, 1), 0, tl.int64), tl.full((1, 1, 1), 1, tl.int1)
-    if view.token_axes is not None:
-        rest = tile.token
-        for i in tl.static_range(1, len(view.token_axes), 2):
-            offset += rest % view.token_axes[i] * view.token_axes[i - 1]
-            rest //= view.token_axes[i]
-        offset += rest * view.token_axes[len(view.token_axes) - 1]
-        live = tile.token < tile.token_count
+def token_rows(view: View, tile: Tile, head_offset: tl.tensor) -> Rows:
+    """What stays the same from tile to tile is added first, and so takes just one pointer."""
+    place, strides = tile.place, view.strides
+    row = view.data + (place.outer * strides.outer + place.middle * strides.middle)
+    start = row + (tile.token * strides.token + head_offset)
+    return Rows(start + tile.first_token * strides.token, live_tokens(tile))
+
+
+@triton.jit
+def head_rows(view: View, tile: Tile, form: tl.constexpr) -> Rows:
+    rows = token_rows(view, tile, tile.head * view.strides.head)
+    return Rows(rows.start, rows.live & live_heads(tile, form))
+
+
+@triton.jit
+def parameter_rows(data: tl.tensor, tile: Tile, per_head: tl.constexpr, form: tl.constexpr) -> Rows:
+    if per_head:
+        rows = Rows(data + tile.head.to(tl.int64) * form.dim, live_heads(tile, form))
     else:
-        # Each token loads the shared row for itself, from the cache. Triton would otherwise spread
-        # one copy over all threads, and pass it round through shared memory.
-        offset += tl.zeros_like(tile.token)
-    if view.head_stride is not None:
-        offset += tile.head.to(tl.int64) * view.head_stride
-        live &= live_heads(tile, form)
-    # Triton knows only whether a stride is a multiple of 16. Rounding changes no offset, and shows
-    # it that fewer elements than that make an aligned vector.
-    return view.data + offset // alignment * alignment, live
+        rows = Rows(data + tl.zeros((1, 1, 1), tl.int64), tl.full((1, 1, 1), 1, tl.int1))
+    return rows
+
+
+@triton.jit
+def spread(rows: Rows, tile: Tile) -> tl.tensor:
+    """Each token and head loads a shared row for itself, from the cache.
+
+    Triton would otherwise lay one copy out over all threads, and move the tile to it and back.
+    """
+    return rows.start + tl.zeros_like(tile.token + tile.head)
 
 
 @triton.jit
 def _adjacent(tile: Tile, form: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     channel = 2 * tile.first_slot + tl.arange(0, 2 * form.tile_slots)[None, None, :]
-    return channel.to(tl.int64), (channel < form.dim) | (form.dim % (2 * form.tile_slots) == 0)
+    return channel, (channel < form.dim) | (form.dim % (2 * form.tile_slots) == 0)
 
 
 @triton.jit
@@ -91,33 +129,33 @@ def _apart(tile: Tile, form: tl.constexpr) -> Pair:
     else:
         a = slot + tl.where(slot < form.pairs, 0, form.pairs)
         b = slot + tl.where(slot < form.pairs, form.pairs, (form.dim + 1) // 2)
-    return Pair(a.to(tl.int64), b.to(tl.int64))
+    return Pair(a, b)
 
 
 @triton.jit
-def load(view: View, tile: Tile, alignment: tl.constexpr, form: tl.constexpr) -> Pair:
+def load(rows: Rows, tile: Tile, form: tl.constexpr) -> Pair:
     """Zeros where the tile reaches past the array."""
-    row, live = rows(view, tile, alignment, form)
+    row, live = spread(rows, tile), rows.live
     if form.adjacent:
         channel, live_channel = _adjacent(tile, form)
-        x = tl.load(row + channel * view.channel_stride, live & live_channel, other=0)
+        x = tl.load(row + channel, live & live_channel, other=0)
         a, b = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], form.tile_slots, 2)))
     else:
         channel, live_channel = _apart(tile, form), live_slots(tile, form)
-        a = tl.load(row + channel.a * view.channel_stride, live & live_channel.a, other=0)
-        b = tl.load(row + channel.b * view.channel_stride, live & live_channel.b, other=0)
+        a = tl.load(row + channel.a, live & live_channel.a, other=0)
+        b = tl.load(row + channel.b, live & live_channel.b, other=0)
     return Pair(a.to(real_type(form.double)), b.to(real_type(form.double)))
 
 
 @triton.jit
-def store(view: View, tile: Tile, y: Pair, alignment: tl.constexpr, form: tl.constexpr) -> None:
-    row, live = rows(view, tile, alignment, form)
-    a, b = y.a.to(view.data.dtype.element_ty), y.b.to(view.data.dtype.element_ty)
+def store(rows: Rows, tile: Tile, y: Pair, form: tl.constexpr) -> None:
+    row, live = rows.start, rows.live
+    a, b = y.a.to(row.dtype.element_ty), y.b.to(row.dtype.element_ty)
     if form.adjacent:
         channel, live_channel = _adjacent(tile, form)
         both = tl.reshape(tl.join(a, b), (a.shape[0], a.shape[1], 2 * form.tile_slots))
-        tl.store(row + channel * view.channel_stride, both, live & live_channel)
+        tl.store(row + channel, both, live & live_channel)
     else:
         channel, live_channel = _apart(tile, form), live_slots(tile, form)
-        tl.store(row + channel.a * view.channel_stride, a, live & live_channel.a)
-        tl.store(row + channel.b * view.channel_stride, b, live & live_channel.b)
+        tl.store(row + channel.a, a, live & live_channel.a)
+        tl.store(row + channel.b, b, live & live_channel.b)

@@ -1,4 +1,4 @@
-#include "recipes.h"
+#include "call_cache.h"
 
 #include <string>
 #include <utility>
@@ -11,18 +11,19 @@ namespace {
 // A chain that is full starts afresh, which bounds both memory and the search.
 constexpr int kChains = 256, kLongestChain = 16;
 
-// Never changed once made. Comparing options runs Python, and so lets other threads file recipes.
+// Never changed once made. Comparing options runs Python, and so lets other threads store calls.
 struct Entry {
   std::string signature;
   nb::tuple options;
-  std::shared_ptr<const Recipe> recipe;
+  std::shared_ptr<const PreparedCall> prepared;
   std::shared_ptr<const Entry> next;
   int length;
 };
 
+// Never freed: at exit, the interpreter that owns these objects is already gone.
+auto* const chains = new std::shared_ptr<const Entry>[kChains];
+
 std::shared_ptr<const Entry>& chain_of(std::string_view signature) {
-  // Never freed: at exit, the interpreter that owns these objects is already gone.
-  static auto* const chains = new std::shared_ptr<const Entry>[kChains];
   return chains[std::hash<std::string_view>{}(signature) % kChains];
 }
 
@@ -45,27 +46,33 @@ Settings read_settings(const nb::tuple& s) {
 
 }  // namespace
 
-Recipe::Recipe(nb::handle recipe)
-    : settings(read_settings(nb::cast<nb::tuple>(recipe[0]))),
-      makers(nb::cast<nb::tuple>(recipe[1])),
-      after(recipe[2]) {}
+PreparedCall::PreparedCall(nb::handle prepared)
+    : settings(read_settings(nb::cast<nb::tuple>(prepared[0]))),
+      allocators(nb::cast<nb::tuple>(prepared[1])),
+      after(prepared[2]),
+      launch(prepared[3]) {}
 
-std::shared_ptr<const Recipe> find_recipe(std::string_view signature, nb::handle options) {
+std::shared_ptr<const PreparedCall> call_cache::lookup(std::string_view signature,
+                                                       nb::handle options) {
   const std::shared_ptr<const Entry> chain = chain_of(signature);
   for (const Entry* entry = chain.get(); entry; entry = entry->next.get()) {
-    if (entry->signature == signature && matches(entry->options, options)) return entry->recipe;
+    if (entry->signature == signature && matches(entry->options, options)) return entry->prepared;
   }
   return nullptr;
 }
 
-void file_recipe(std::string_view signature, nb::handle options,
-                 std::shared_ptr<const Recipe> recipe) {
+void call_cache::store(std::string_view signature, const nb::tuple& options, nb::handle prepared) {
+  auto call = std::make_shared<const PreparedCall>(prepared);
   std::shared_ptr<const Entry>& chain = chain_of(signature);
   const auto older = chain;  // kept until the new entry is in place, since freeing it runs Python
   const bool full = !older || older->length == kLongestChain;
-  chain = std::make_shared<const Entry>(
-      Entry{std::string(signature), nb::borrow<nb::tuple>(options), std::move(recipe),
-            full ? nullptr : older, full ? 1 : older->length + 1});
+  chain =
+      std::make_shared<const Entry>(Entry{std::string(signature), options, std::move(call),
+                                          full ? nullptr : older, full ? 1 : older->length + 1});
+}
+
+void call_cache::clear() {
+  for (int i = 0; i < kChains; ++i) std::exchange(chains[i], nullptr);
 }
 
 }  // namespace qknorm

@@ -4,16 +4,15 @@ Exported programs name these operators, so their schemas may only gain arguments
 """
 
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads
 
 from ..._kernels.cpu import kernel
-from ..._spec.call import Operands, Results, Settings
-from ..._spec.validate import check_settled
-from . import direct, gpu, plain, tensors
+from ..._spec.call import Arrays, Call, Operands, Results, Settings, Wanted
+from ..._spec.validate import check_operands
+from . import router, tensors
 from .gradients import check_backward, gradients
 
 _ARGUMENTS = (
@@ -23,41 +22,32 @@ _ARGUMENTS = (
     "SymInt rotary_dim, bool interleaved, float base, float factor, float query_scale, "
     "bool has_head_axis"
 )
-_OPERANDS = 9
+_OPERANDS = len(Operands._fields)
 
 
 def _unpack(arguments: Sequence[Any]) -> tuple[Settings, Operands]:
-    return Settings(*arguments[_OPERANDS:]), tuple(arguments[:_OPERANDS])
-
-
-def _fallback(arrays: Operands) -> ModuleType:
-    return gpu if tensors.is_readable_on_gpu(arrays) else plain
+    return Settings(*arguments[_OPERANDS:]), Operands(*arguments[:_OPERANDS])
 
 
 # Anyone can call an operator, so these two validate before the kernel reads raw memory.
 def _forward(*arguments: Any) -> list[Tensor]:
     settings, operands = _unpack(arguments)
-    results = kernel.forward(operands, None, (settings,), get_num_threads(), False, None)
+    results = kernel.lookup_and_run(operands, None, None, (settings,), False, get_num_threads())
     if results is None:
-        check_settled(tensors, settings, operands)
-        if kernel.can_read(operands):
-            results = direct.forward(settings, operands, None, (settings,))
-        else:
-            results = _fallback(operands).forward(settings, operands)
+        check_operands(tensors, settings, operands)
+        results = router.run(Call(settings, operands), (settings,), in_operator=True)
     return [y for y in results if y is not None]
 
 
 def _backward(dq: Tensor | None, dk: Tensor | None, wanted: list[bool], *rest: Any) -> list[Tensor]:
     settings, operands = _unpack(rest)
-    upstream, options = (dq, dk), (settings, *wanted)
-    found = kernel.backward(operands, upstream, options, get_num_threads(), None)
+    upstream, options = Results(dq, dk), (settings, *wanted)
+    found = kernel.lookup_and_run(operands, None, upstream, options, False, get_num_threads())
     if found is None:
         _check_wanted(operands, upstream, wanted)
         check_backward(settings, operands, upstream)
-        if kernel.can_read(operands + upstream):
-            found = direct.backward(settings, operands, upstream, wanted, options)
-        else:
-            found = _fallback(operands + upstream).backward(settings, operands, upstream, wanted)
+        call = Call(settings, operands, None, upstream, Wanted(*wanted))
+        found = router.run(call, options, in_operator=True)
     return [gradient for gradient in found if gradient is not None]
 
 
@@ -81,16 +71,16 @@ def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     ctx.save_for_backward(*operands)
 
 
-def _differentiate(ctx: Any, upstream: list[Tensor]) -> Operands:
-    needs = ctx.needs_input_grad
-    if needs[7] or needs[8]:
+def _differentiate(ctx: Any, upstream: list[Tensor]) -> Arrays:
+    needs = Operands(*ctx.needs_input_grad[:_OPERANDS])
+    if needs.cos or needs.sin:
         raise RuntimeError(
             "this program was traced with a RopeTable that needed no gradient, but now it does: "
             "trace it again with such a table"
         )
-    pair = upstream[0], upstream[1] if len(upstream) > 1 else None
-    found = gradients(ctx.settings, ctx.saved_tensors, pair, needs, backward)
-    return found + (None,) * (len(needs) - len(found))
+    needed = Wanted(*needs[: len(Wanted._fields)])
+    found = gradients(ctx.settings, ctx.saved_tensors, Results(*upstream), needed)
+    return found + (None,) * (len(ctx.needs_input_grad) - len(found))
 
 
 _library = torch.library.Library("qknorm", "DEF")
@@ -106,15 +96,3 @@ torch.library.register_fake("qknorm::backward", _backward_shapes, lib=_library)
 torch.library.register_autograd(
     "qknorm::forward", _differentiate, setup_context=_save, lib=_library
 )
-
-
-def forward(settings: Settings, operands: Operands) -> Results:
-    results = torch.ops.qknorm.forward.default(*operands, *settings)
-    return results[0], None if operands[1] is None else results[1]
-
-
-def backward(
-    settings: Settings, operands: Operands, upstream: Results, wanted: Sequence[bool]
-) -> Operands:
-    found = iter(torch.ops.qknorm.backward.default(*upstream, list(wanted), *operands, *settings))
-    return tuple(next(found) if w else None for w in wanted)

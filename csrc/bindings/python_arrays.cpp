@@ -71,11 +71,14 @@ bool read_numpy(nb::handle object, Array& array, bool& writable) {
   return true;
 }
 
-bool read_tensor(const ExchangeApi& api, PyObject* object, Array& array) {
+bool read_tensor(const ExchangeApi& api, PyObject* object, Array& array, int& device) {
   using Code = nb::dlpack::dtype_code;
   nb::dlpack::dltensor view;
   if (api.describe(object, &view) != 0) return false;
-  if (view.device.device_type != nb::device::cpu::value || view.ndim > kMaxAxes - 2) return false;
+  const int type = view.device.device_type;
+  const bool on_gpu = type == nb::device::cuda::value || type == nb::device::rocm::value;
+  if (!(on_gpu || type == nb::device::cpu::value) || view.ndim > kMaxAxes - 2) return false;
+  device = on_gpu ? view.device.device_id : kCpu;
   const Code code = Code(view.dtype.code);
   array.item_size = view.dtype.bits / 8;
   array.dtype = code == Code::Int      ? DType::signed_int
@@ -127,19 +130,20 @@ bool requires_grad(PyObject* tensor) {
   return answer.ptr() != Py_False;
 }
 
-Source read_array(PyObject* object, Array& array, bool& writable) {
+Origin read_array(PyObject* object, Array& array) {
   array.present = object != Py_None;
-  writable = true;
-  if (!array.present) return Source::none;
-  Source source = Source::unreadable;
-  if (Py_TYPE(object) == numpy_type && read_numpy(object, array, writable)) source = Source::numpy;
+  if (!array.present) return {};
+  Origin origin{Source::unreadable};
+  if (Py_TYPE(object) == numpy_type && read_numpy(object, array, origin.writable)) {
+    origin.source = Source::numpy;
+  }
   for (const TensorType& known : tensor_types) {
-    if (Py_TYPE(object) == known.type && read_tensor(*known.api, object, array)) {
-      source = Source::tensor;
+    if (Py_TYPE(object) == known.type && read_tensor(*known.api, object, array, origin.device)) {
+      origin.source = Source::tensor;
     }
   }
-  if (source == Source::unreadable) PyErr_Clear();
-  return array.dtype == DType::other ? Source::unreadable : source;
+  if (origin.source == Source::unreadable) PyErr_Clear();
+  return array.dtype == DType::other ? Origin{Source::unreadable} : origin;
 }
 
 }  // namespace qknorm

@@ -16,7 +16,7 @@ QKNORM_INLINE auto in_range(Value mean_square) {
   return (mean_square < Real(kSafe<Real>)) & (mean_square > Real(1 / kSafe<Real>));
 }
 
-// Of one unit, or of one in each lane of a vector.
+// Of one group, or of one in each lane of a vector.
 template <class Value>
 struct Moments {
   Value mean, variance, mean_h, covariance;
@@ -29,18 +29,18 @@ struct Moments {
 };
 
 template <class Format, class Variant, bool Backward>
-class Unit {
+class Group {
   using Real = typename Format::Real;
   using OneHead = Head<Format, Variant>;
 
  public:
-  using Held = typename OneHead::Held;
+  using Rotated = typename OneHead::Rotated;
 
-  QKNORM_INLINE Unit(const Tile<Real>& tile, const Rows<Real>& rows, Held& held)
-      : variant_(tile.variant), tile_(tile), head_(tile.head), rows_(rows), held_(held) {}
+  QKNORM_INLINE Group(const Tile<Real>& tile, const Rows<Real>& rows, Rotated& rotated)
+      : variant_(tile.variant), tile_(tile), head_(tile.head), rows_(rows), rotated_(rotated) {}
 
   QKNORM_INLINE bool is(Form form) const { return variant_.form & form; }
-  QKNORM_INLINE int64_t heads() const { return is(kWholeProjection) ? tile_.heads_per_unit : 1; }
+  QKNORM_INLINE int64_t heads() const { return is(kWholeProjection) ? tile_.heads_per_group : 1; }
   QKNORM_INLINE const char* input(int64_t head) const { return rows_.x + head * head_.x; }
   QKNORM_INLINE void read_from(const char* x, int64_t stride) { rows_.x = x, head_.x = stride; }
 
@@ -72,13 +72,13 @@ class Unit {
   }
 
  private:
-  QKNORM_INLINE OneHead head(int64_t i) const { return {variant_, rows_ + head_ * i, held_}; }
+  QKNORM_INLINE OneHead head(int64_t i) const { return {variant_, rows_ + head_ * i, rotated_}; }
 
   const Variant variant_;
   const Tile<Real>& tile_;
   Strides head_;
   Rows<Real> rows_;
-  Held& held_;
+  Rotated& rotated_;
 };
 
 }  // namespace

@@ -3,18 +3,19 @@
 namespace qknorm {
 
 bool Signature::add_input(PyObject* object, Array& array) {
-  bool writable;
-  const Source source = read_array(object, array, writable);
+  const auto [source, writable, device] = read_array(object, array);
   if (source == Source::unreadable) return false;
   Span& span = spans_[arrays_++] = {};
   if (!array.present) return words_[length_++] = 0, true;
 
   const bool tensor = source == Source::tensor;
   if (tensor && is_lazily_negated(object)) return false;
-  const bool learns = learning_ && tensor && requires_grad(object);
-  words_[length_++] = int(source) | writable << 4 | learns << 5 | int(array.dtype) << 8 |
-                      array.item_size << 16 | array.axes << 24;
+  const bool needs_gradient = grad_enabled_ && tensor && requires_grad(object);
+  on_gpu_ |= device != kCpu;
   span.data = span.begin = reinterpret_cast<std::intptr_t>(array.data);
+  words_[length_++] = int(source) | writable << 4 | needs_gradient << 5 | int(array.dtype) << 8 |
+                      array.item_size << 16 | array.axes << 24 | int64_t(span.data & 15) << 32 |
+                      int64_t(device - kCpu) << 40;
   span.end = span.begin + array.item_size;
   for (int axis = 0; axis < array.axes; ++axis) {
     words_[length_++] = array.shape[axis], words_[length_++] = array.strides[axis];

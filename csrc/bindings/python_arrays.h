@@ -3,11 +3,20 @@
 
 #include <Python.h>
 
-#include "call.h"
+#include "../runtime/call.h"
 
 namespace qknorm {
 
 enum class Source { none, numpy, tensor, unreadable };
+
+constexpr int kCpu = -1;
+
+// What an `Array` does not say of the object that it describes.
+struct Origin {
+  Source source = Source::none;
+  bool writable = true;
+  int device = kCpu;  // or the index of a GPU, whose memory only Triton's kernels may touch
+};
 
 // Admits objects of exactly this type, which offers DLPack's C exchange API. False if it does not.
 bool register_tensor_type(PyObject* type);
@@ -20,7 +29,7 @@ bool is_lazily_negated(PyObject* tensor);
 bool requires_grad(PyObject* tensor);
 
 // Describes `object`, which may be None. Anything but an array of a registered type, in this
-// machine's byte order and in CPU memory, is unreadable. Never leaves a Python error set.
-Source read_array(PyObject* object, Array& array, bool& writable);
+// machine's byte order and on the CPU or a GPU, is unreadable. Never leaves a Python error set.
+Origin read_array(PyObject* object, Array& array);
 
 }  // namespace qknorm

@@ -9,8 +9,8 @@ void* qknorm::xla_handler() { return nullptr; }
 #include <stdexcept>
 #include <thread>
 
-#include "job.h"
-#include "threads.h"
+#include "../runtime/job.h"
+#include "../runtime/threads.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace qknorm {

@@ -8,8 +8,8 @@
 
 namespace qknorm {
 
-// The most channels that any kernel takes in one step. Tables are padded to it.
-constexpr int64_t kWidestStep = 64;
+// The most channels that any kernel takes in one chunk. Tables are padded to it.
+constexpr int64_t kWidestChunk = 64;
 
 // How many neighbouring positions share one evaluation of sine and cosine.
 constexpr int kFinePositions = 8;

@@ -8,7 +8,7 @@ FrequencyTable::FrequencyTable(const Settings& s)
     : base_(s.base),
       factor_(s.factor),
       rotary_dim_(s.rotary_dim),
-      exact_(s.rotary_dim / 2 + kWidestStep),
+      exact_(s.rotary_dim / 2 + kWidestChunk),
       coarse_(exact_.size()),
       remainder_(exact_.size()) {
   constexpr long double turn = 6.283185307179586476925286766559L;

@@ -1,5 +1,6 @@
-// All that validation can learn from a call's arrays: each one's framework, dtype, shape, strides
-// and flags, and how far each output is from any array whose memory it may share.
+// All that validation can learn from a call's arrays: each one's framework, device, dtype, shape,
+// strides and flags, and how far each output is from any array whose memory it may share. A GPU's
+// launch also depends on each address's remainder by 16.
 #pragma once
 
 #include <string_view>
@@ -12,14 +13,16 @@ class Signature {
  public:
   static constexpr int kMostInputs = 11, kMostOutputs = 2;
 
-  // With `learning`, whether each tensor requires a gradient counts too.
-  explicit Signature(bool learning) : learning_(learning) {}
+  // With `grad_enabled`, whether each tensor requires a gradient counts too.
+  explicit Signature(bool grad_enabled) : grad_enabled_(grad_enabled) {}
 
   void mark_backward() { words_[length_++] = -1; }
 
   // Each describes `object` in `array`, or returns false if the kernel cannot read it.
   bool add_input(PyObject* object, Array& array);
   bool add_output(PyObject* object, Array& array);
+
+  bool has_gpu_memory() const { return on_gpu_; }
 
   std::string_view bytes() const {
     return {reinterpret_cast<const char*>(words_), length_ * sizeof *words_};
@@ -31,7 +34,8 @@ class Signature {
     std::intptr_t data, begin, end;
   };
 
-  const bool learning_;
+  const bool grad_enabled_;
+  bool on_gpu_ = false;
   int arrays_ = 0;
   std::size_t length_ = 0;
   Span spans_[kMostArrays];

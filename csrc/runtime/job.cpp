@@ -145,7 +145,7 @@ void Job::prepare(int max_threads, bool fresh) {
   if (elements == 0) plan_.tokens = 0;
 
   const int64_t rotated = call.settings.rotary_dim;
-  plan_.slots = round_up(rotated, kWidestStep) + round_up(plan_.head_dim - rotated, kWidestStep);
+  plan_.slots = round_up(rotated, kWidestChunk) + round_up(plan_.head_dim - rotated, kWidestChunk);
   plan_.by_head = goes_by_head(plan_);
   plan_.run = rotated && plan_.slots > kLongestRunHead ? 1 : kRunTokens;
   if (plan_.by_head) plan_.run = kRunTokensByHead;

@@ -1,0 +1,69 @@
+"""A kind of call: all that decides which binaries run it. Nothing here needs Triton."""
+
+from math import gcd
+from typing import NamedTuple
+
+import torch
+
+from ..._spec.call import Call, Operands, Settings, Wanted
+
+VECTOR_BYTES = 16
+
+
+class Entry(NamedTuple):
+    """An operand's dtype, and its shape without the token axes."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+class Kind(NamedTuple):
+    """A call without its tokens, its strides, its addresses and the values of its numbers."""
+
+    device: torch.device
+    settings: Settings  # with numbers that serve for the self-test
+    entries: Operands  # an `Entry` or None for each
+    table_step: int
+    wanted: Wanted | None
+
+    def entry(self, pointer: str) -> Entry | None:
+        """Of a field of `Pointers`, or None if the kernels do not touch it."""
+        side, _, part = pointer.partition("_")
+        if side in ("q", "k"):
+            x = getattr(self.entries, side)
+            if x is None or 0 in x.shape or (self.wanted and not getattr(self.wanted, side)):
+                return None
+            if part in ("dy", "out"):
+                return x if part == "out" or self.wanted else None
+        return getattr(self.entries, pointer)
+
+    def channel_step(self, pointer: str) -> int:
+        return self.table_step if pointer in ("cos", "sin") else 1
+
+    def alignment(self, pointer: str) -> int:
+        """The elements that must divide the address of each row, as they do in a new tensor."""
+        entry = self.entry(pointer)
+        if entry is None or pointer == "positions" or self.channel_step(pointer) != 1:
+            return 1
+        row = entry.shape[-1] if pointer in ("cos", "sin") else self.entries.q.shape[-1]
+        return gcd(row, VECTOR_BYTES // entry.dtype.itemsize)
+
+
+def token_shape(call: Call) -> tuple[int, ...]:
+    return tuple(call.operands.q.shape[: -2 if call.settings.has_head_axis else -1])
+
+
+def kind_of(call: Call) -> Kind:
+    settings, operands, axes = call.settings, call.operands, len(token_shape(call))
+    starts = {"q": axes, "k": axes, "positions": axes, "cos": -1, "sin": -1}
+    entries = [
+        None if x is None else Entry(x.dtype, tuple(x.shape[starts.get(name, 0) :]))
+        for name, x in operands._asdict().items()
+    ]
+    # Models with interleaved pairs keep each angle twice in a row, and pass every other entry.
+    table = operands.cos, operands.sin
+    doubled = all(x is not None and x.shape[-1] > 1 and x.stride(-1) == 2 for x in table)
+    # So large an eps keeps even a head of two channels well conditioned.
+    numbers = {"eps": 0.25, "weight_offset": 1.0, "factor": 2.0, "query_scale": 0.75}
+    usual = settings._replace(base=0.5 if settings.base < 1 else 1e4, **numbers)  # type: ignore[arg-type]
+    return Kind(operands.q.device, usual, Operands(*entries), 2 if doubled else 1, call.wanted)

@@ -1,0 +1,102 @@
+"""Where a call's tokens lie, in the one form that the kernels take.
+
+They read rows of adjacent channels, aligned as in a new tensor, along at most three token axes.
+Transposed, packed, sliced and broadcast tensors are all like that. Any other is staged through a
+copy, so that one binary serves every layout and gives each the same bits.
+"""
+
+from collections.abc import Iterable
+from math import prod
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..._spec.call import Call, Results
+from .arguments import Pointers, Strides
+from .kinds import Kind, token_shape
+
+Sizes = tuple[int, ...]
+_TOKEN_AXES = 3
+_PARAMETERS = ("q_weight", "k_weight", "q_bias", "k_bias")
+
+
+class Placement(NamedTuple):
+    sizes: Sizes  # outer, middle, and the length of a row
+    strides: Pointers  # `Strides` for each
+    staged: dict[str, tuple[Sizes, Sizes]]  # the shape and strides of each copy
+
+
+def placement_of(kind: Kind, call: Call) -> Placement:
+    tokens = token_shape(call)
+    given = Pointers(*call.operands, *(call.upstream or Results(None)), *(call.out or (None, None)))
+    strides: dict[str, Sizes] = {}
+    dense: dict[str, tuple[Sizes, Sizes]] = {}
+    staged = []
+    for name, x in given._asdict().items():
+        if (entry := kind.entry(name)) is None:
+            continue
+        shape = entry.shape if name in _PARAMETERS else tokens + entry.shape
+        dense[name] = shape, _dense_strides(shape, kind.channel_step(name))
+        strides[name] = dense[name][1]
+        if x is not None:  # as a result that is yet to be allocated is
+            own = _broadcast_strides(x, shape)
+            if _is_readable(kind, name, x, shape, own, strides[name]):
+                strides[name] = own
+            else:
+                staged.append(name)
+
+    by_token = [name for name in strides if name not in _PARAMETERS]
+    axes = _merged(tokens, [strides[name] for name in by_token])
+    if len(axes) > _TOKEN_AXES:
+        staged += [name for name in by_token if strides[name] != dense[name][1]]
+        strides |= {name: dense[name][1] for name in by_token}
+        axes = _merged(tokens, [strides[name] for name in by_token])
+    axes.sort()  # tiles lie along the longest, where they have the least padding
+    padding = _TOKEN_AXES - len(axes)
+
+    def strides_of(name: str) -> Strides:
+        if name not in by_token:
+            return Strides()
+        own = strides[name]
+        head = own[-2] if len(own) == len(tokens) + 2 else 0
+        return Strides(*[0] * padding, *(own[axis] for _, axis in axes), head)
+
+    return Placement(
+        (1,) * padding + tuple(size for size, _ in axes),
+        Pointers(*map(strides_of, Pointers._fields)),
+        {name: dense[name] for name in staged},
+    )
+
+
+def _dense_strides(shape: Sizes, step: int) -> Sizes:
+    """Here and below, an axis of length 1 has the stride 0."""
+    return tuple(step * prod(shape[i + 1 :]) * (size > 1) for i, size in enumerate(shape))
+
+
+def _broadcast_strides(x: Tensor, shape: Sizes) -> Sizes:
+    own = tuple(stride * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True))
+    return (0,) * (len(shape) - len(own)) + own
+
+
+def _is_readable(kind: Kind, name: str, x: Tensor, shape: Sizes, own: Sizes, dense: Sizes) -> bool:
+    if name == "positions":
+        return x.data_ptr() % x.itemsize == 0
+    fixed = len(shape) if name in _PARAMETERS else 1  # the axes whose strides are compiled in
+    alignment = kind.alignment(name)
+    return (
+        own[-fixed:] == dense[-fixed:]
+        and x.data_ptr() % (alignment * x.itemsize) == 0
+        and all(stride % alignment == 0 for stride in own[:-1])
+    )
+
+
+def _merged(tokens: Sizes, strides: Iterable[Sizes]) -> list[tuple[int, int]]:
+    """The size and the innermost axis of each run of token axes that all arrays cross evenly."""
+    axes: list[tuple[int, int]] = []
+    for axis, size in enumerate(tokens):
+        if size == 1:
+            continue
+        if axes and all(own[axes[-1][1]] == own[axis] * size for own in strides):
+            size *= axes.pop()[0]
+        axes.append((size, axis))
+    return axes

@@ -1,0 +1,39 @@
+"""Triton without a GPU: it compiles for a named one, and CPU tensors take that GPU's route."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+from triton.runtime import driver
+
+from ..._frontends.torch import devices, gpu
+
+TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+
+
+def _nothing(*arguments: Any) -> None:
+    pass
+
+
+@contextmanager
+def stub_driver(target: str = "sm_90", launcher: Callable[..., None] = _nothing) -> Iterator[None]:
+    """Each launch ends in `launcher`, so no kernel runs and results are never written."""
+    stub = SimpleNamespace(
+        get_current_target=lambda: GPUTarget(*TARGETS[target]),
+        get_current_device=lambda: None,  # the CPU's index
+        get_current_stream=lambda device: 0,
+    )
+    with (
+        mock.patch.object(driver, "_active", stub),
+        mock.patch.multiple(CompiledKernel, _init_handles=_nothing, run=staticmethod(launcher)),
+        mock.patch.object(devices, "GPU_TYPE", "cpu"),
+    ):
+        gpu.forget()
+        try:
+            yield
+        finally:
+            gpu.forget()
