@@ -145,6 +145,8 @@ def entry(dtype="F32", shape=(1,), offsets=(0, 4)):
         ("model.safetensors", entry("I8", (4,)), "has dtype I8"),
         ("model.gguf", b"GGUF" + struct.pack(">IQQ", 3, 0, 0), "is big-endian GGUF"),
         ("model.gguf", b"GGUF" + struct.pack("<IQQ", 3, 1 << 60, 0), "is over 100,000"),
+        ("model.gguf", b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 1) + b"\xe9", "is not UTF-8"),
+        ("model.safetensors", entry().replace(b"q_", b"\xe9_"), "is not UTF-8 text at byte"),
         (INDEX, b"{}", "has no weight_map"),
         (INDEX, b'{"weight_map": {"a": "../b.safetensors"}}', "not in its folder"),
         ("notes.txt", b"", "holds no safetensors or GGUF file"),

@@ -406,6 +406,14 @@ def test_another_file_is_not_appended_to(tmp_path, data):
     assert (tmp_path / "log").read_bytes() == data
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_log_that_was_saved_in_another_encoding_is_not_appended_to(tmp_path, encoding):
+    (tmp_path / "log").write_bytes(data := SAMPLE.read_text().encode(encoding))
+    with pytest.raises(ValueError, match=r"log of qknorm\.monitor in UTF-8"):
+        logged(tmp_path / "log")
+    assert (tmp_path / "log").read_bytes() == data
+
+
 @linux_only
 def test_a_killed_run_leaves_every_finished_step_in_the_log(tmp_path):
     code = """

@@ -3,18 +3,67 @@
 import pytest
 from processes import linux_only, output_of
 
-from qknorm._util.texts import read_text
+from qknorm._util.texts import read_json, read_text
 
 TEXT = "née, the quick brown fox\n\njumps over the lazy dog\n"
+THAI = "ภาษาไทยเป็นภาษาที่มีระดับเสียงของคำแน่นอน"  # in UTF-16 it has no zero byte, and is valid UTF-8
+ENCODINGS = [
+    "utf-8",
+    "utf-8-sig",
+    *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")),
+]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-)
+@pytest.mark.parametrize("encoding", ENCODINGS)
 def test_a_text_is_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "é a.txt").write_text(TEXT, encoding, newline=newline)
     assert read_text(tmp_path / "é a.txt", 1000) == TEXT
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("text", [THAI, THAI * 100, "吾輩は猫である。名前はまだ無い。"], ids=len)
+def test_a_text_without_ascii_needs_no_byte_order_mark(tmp_path, text, encoding):
+    (tmp_path / "a").write_text(text, encoding)
+    assert read_text(tmp_path / "a", 100_000) == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "a",
+        "hi",
+        "é",
+        "🙂",
+        "1,2,3,4\n",
+        "{}[]();;",
+        "Bush hid the facts",
+        "# coding: utf-16 \n",
+    ],
+)
+def test_a_short_or_odd_text_in_utf_8_is_read_as_it_is(tmp_path, text):
+    (tmp_path / "a").write_text(text, "utf-8")
+    assert read_text(tmp_path / "a", 1000) == text
+
+
+@pytest.mark.parametrize("text", ["ok!\n", "ÀÉÎÕÜàéîõü", "\x1b[31mred\x1b[0m"], ids=ascii)
+def test_a_byte_order_mark_settles_a_text_that_could_pass_for_utf_16(tmp_path, text):
+    (tmp_path / "a").write_text(text, "utf-8-sig")
+    assert read_text(tmp_path / "a", 1000) == text
+
+
+@pytest.mark.parametrize("text", [TEXT, TEXT + "!"], ids=len)
+def test_a_text_in_another_encoding_is_refused(tmp_path, text):
+    (tmp_path / "a").write_text(text, "cp1252")
+    with pytest.raises(ValueError, match="a is not UTF-8, UTF-16 or UTF-32 text"):
+        read_text(tmp_path / "a", 1000)
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_json_is_the_same_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "a").write_text(f'{{\n"name": "{THAI}"\n}}\n', encoding, newline="\r\n")
+    assert read_json(tmp_path / "a") == {"name": THAI}
 
 
 @pytest.mark.parametrize("text", [TEXT + "\0", "\0" + TEXT, TEXT + "\0!"])

@@ -22,9 +22,7 @@ def console() -> Console:
 
 
 def say(*lines: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    text = "\n".join(map(printable, lines))
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print("\n".join(map(printable, lines)))
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int) -> None:

@@ -1,6 +1,5 @@
-"""Reading text and JSON files however they were saved, within limits."""
+"""Reading text and JSON files, within limits."""
 
-import codecs
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,26 +9,7 @@ from .values import count, type_name
 
 MAX_JSON_BYTES = 32 << 20
 MAX_NESTING = 64
-
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-
-
-def encoding_of(data: bytes) -> str:
-    """Told from the byte-order mark, or else from the zero bytes that UTF-16 gives ASCII."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    start = data[:4096]
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if abs(even - odd) <= len(start) / 16:  # a stray zero says nothing
-        return "utf-8"
-    return "utf-16-be" if even > odd else "utf-16-le"
+_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 
 
 def refuse_lfs_pointer(file: object, start: bytes) -> None:
@@ -37,36 +17,41 @@ def refuse_lfs_pointer(file: object, start: bytes) -> None:
         raise ValueError(f"{file} is a Git LFS pointer: run `git lfs pull` to get the file")
 
 
-def read_text(path: Path, max_bytes: int) -> str:
-    """The text of a UTF-8, UTF-16 or UTF-32 file, with `\\n` for every line end."""
+def _read_bytes(path: Path, max_bytes: int) -> bytes:
     with path.open("rb") as file:
         data = b"" if path.stat().st_size > max_bytes else file.read(max_bytes + 1)
         if len(data) > max_bytes or file.read(1):
             raise ValueError(f"{path} is larger than the limit of {max_bytes / 2**20:g} MiB")
     refuse_lfs_pointer(path, data)
-    encoding = encoding_of(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path} is not {encoding.upper()} text at byte {error.start}: save it as UTF-8"
-        ) from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return data
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """The text of a UTF-8, UTF-16 or UTF-32 file, with `\\n` for every line end."""
+    from charset_normalizer import from_bytes  # here, since only `--text` needs it
+
+    if (text := from_bytes(_read_bytes(path, max_bytes), cp_isolation=_UNICODE).best()) is None:
+        raise ValueError(f"{path} is not UTF-8, UTF-16 or UTF-32 text: save it as UTF-8")
+    return str(text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path, max_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
-    return parse_json(read_text(path, max_bytes), str(path))
+    return parse_json(_read_bytes(path, max_bytes), str(path))
 
 
-def parse_json(text: str, source: str) -> dict[str, Any]:
-    """The JSON object in `text`. Errors name `source`."""
-    if not text.strip():
+def parse_json(data: bytes | str, source: str) -> dict[str, Any]:
+    """The JSON object in `data`. Errors name `source`."""
+    if not data.strip():
         raise ValueError(f"{source} is empty, but must hold a JSON object")
     too_deep = ValueError(f"{source} is nested deeper than the limit of {MAX_NESTING} levels")
     try:
-        value = json.loads(text, object_pairs_hook=_without_conflicts)
+        value = json.loads(data, object_pairs_hook=_without_conflicts)
     except RecursionError:
         raise too_deep from None
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{source} is not {error.encoding.upper()} text at byte {error.start}: save it as UTF-8"
+        ) from None
     except ValueError as error:
         raise ValueError(f"{source} is not valid JSON: {error}") from None
     if not isinstance(value, dict):

@@ -74,7 +74,12 @@ class _Cursor:
         return count
 
     def string(self) -> str:
-        return self.take(self.scalar("Q")).decode(errors="replace")
+        try:
+            return self.take(self.scalar("Q")).decode()
+        except UnicodeDecodeError:
+            raise ValueError(
+                f"{self.file} is damaged: the string before byte {self.at:,} is not UTF-8"
+            ) from None
 
     def value(self, kind: int) -> Any:
         """An array is stepped over, and comes back as `None`."""

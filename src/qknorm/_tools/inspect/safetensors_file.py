@@ -13,7 +13,7 @@ def read_safetensors(file: File, start: bytes) -> Header:
             f"is {MAX_JSON_BYTES >> 20} MiB"
         )
     data = start[8 : 8 + length] if 8 + length <= len(start) else file.read(8, length)
-    entries = parse_json(data.decode(errors="replace"), f"the header of {file}")
+    entries = parse_json(data, f"the header of {file}")
     entries.pop("__metadata__", None)
     tensors = []
     for name, entry in entries.items():

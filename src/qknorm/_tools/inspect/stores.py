@@ -114,7 +114,7 @@ class Hub:
         size = self.size(name) or 0
         if size > MAX_JSON_BYTES:
             raise ValueError(f"{self.label(name)} is over the limit of {MAX_JSON_BYTES >> 20} MiB")
-        return parse_json(self.read(name, 0, size).decode("utf-8-sig", "replace"), self.label(name))
+        return parse_json(self.read(name, 0, size), self.label(name))
 
     def names(self) -> list[str]:
         with self._one_line_errors():

@@ -4,7 +4,7 @@ import json
 import mmap
 from pathlib import Path
 
-from ..._util.texts import encoding_of, parse_json
+from ..._util.texts import parse_json
 from ..files import check_destination
 from .records import FORMAT, Record, as_json
 
@@ -30,6 +30,7 @@ class Log:
 
 
 def _is_record(line: bytes) -> bool:
+    """In UTF-8 alone, since that is what will be appended."""
     try:
         return FORMAT.items() <= parse_json(line.decode("utf-8-sig"), "a line").items()
     except ValueError:
@@ -42,14 +43,12 @@ def _mend_end(path: Path) -> None:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             start, cut = data[:_MAX_LINE_BYTES], max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
             last = data[cut : cut + _MAX_LINE_BYTES]
-        if (encoding := encoding_of(start)) != "utf-8":
-            raise ValueError(f"the log {path} is {encoding.upper()}: save it as UTF-8 to append")
         first = start.lstrip().partition(b"\n")[0].partition(b"\r")[0]
         torn = bool(last) and _START.startswith(last[: len(_START)]) and not _is_record(last)
         if first and not _is_record(first) and not (torn and cut == 0):
             raise ValueError(
-                f"{path} exists and is not a version {FORMAT['version']} log of qknorm.monitor: "
-                "give log another path"
+                f"{path} exists and is not a version {FORMAT['version']} log of qknorm.monitor "
+                "in UTF-8: pass another path as log="
             )
         if torn:
             file.truncate(cut)

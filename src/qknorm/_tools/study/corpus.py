@@ -37,4 +37,4 @@ class Corpus:
 def _standard_library() -> str:
     """The single-file modules. Folders hold site-packages, and tests that some installs omit."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"), key=lambda file: file.name)
-    return "".join(read_text(f, _MAX_BYTES) for f in files if f.stem in sys.stdlib_module_names)
+    return "".join(f.read_text("utf-8") for f in files if f.stem in sys.stdlib_module_names)
