@@ -14,6 +14,7 @@ from typing import IO
 import numpy as np
 
 from .._spec.settings import Array
+from .._util.dtypes import numpy_dtype
 from .._util.extras import require
 from .._util.texts import refuse_lfs_pointer
 
@@ -118,7 +119,7 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
             dtypes = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
             for name, dtype in dtypes.items():
                 if dtype == "BF16":
-                    require("ml_dtypes", "files")  # which teaches NumPy the dtype
+                    numpy_dtype("bfloat16")  # safetensors asks NumPy for it by name
                 elif dtype.startswith(("F4", "F6_", "F8_")):
                     raise ValueError(
                         f"{name!r} in {path} has dtype {dtype}, which is not supported"

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..._spec.settings import Array
+from ..._util.dtypes import numpy_dtype
 from ..._util.extras import require
 from ..._util.values import choice, type_name
 from .probe import Probe
@@ -48,7 +49,7 @@ def _convert(x: Array, framework: str, dtype: str) -> Array:
         if dtype == "float64" and not jax.config.jax_enable_x64:
             raise ValueError("dtype is float64, which JAX has only with JAX_ENABLE_X64=1")
         return jax.numpy.array(x, dtype)
-    return x.astype(require("ml_dtypes", "files").bfloat16 if dtype == "bfloat16" else dtype)
+    return x.astype(numpy_dtype(dtype))
 
 
 def _to_numpy(name: str, x: Array) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..._spec.settings import Array, LayerConfig, check_config
 from ..._spec.validate import FLOATS
+from ..._util.dtypes import numpy_dtype
 from ..._util.values import choice, flag
 
 # The first row repeats one token: at rising positions, which shows RoPE's frequencies, and then at
@@ -32,10 +33,7 @@ class Probe:
 def rounded(x: Array, dtype: str) -> Array:
     """The nearest values of `dtype`, as float64."""
     with np.errstate(over="ignore"):
-        if dtype != "bfloat16":
-            return np.asarray(x).astype(dtype).astype(np.float64)
-    fraction, exponent = np.frexp(np.asarray(x, np.float64))
-    return np.ldexp(np.round(fraction * 256) / 256, exponent)
+        return np.asarray(x).astype(numpy_dtype(dtype)).astype(np.float64)
 
 
 def make_probe(config: LayerConfig, dtype: Any, scaled: bool) -> Probe:

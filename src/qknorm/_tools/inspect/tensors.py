@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._spec.settings import Array
+from ..._util.dtypes import numpy_dtype
 from .stores import Store
 
-_STORAGE = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": "u2"}
+_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "bfloat16"}
 _MAX_WEIGHT = 1 << 18  # elements
 
 
@@ -45,16 +46,14 @@ class Tensor(NamedTuple):
     def values(self) -> Array:
         """Flat, in float32."""
         what, count = f"{self.name} in {self.file}", math.prod(self.shape)
-        if self.dtype not in _STORAGE:
-            raise ValueError(f"{what} has dtype {self.dtype}, but must have one of {[*_STORAGE]}")
-        storage = np.dtype(f"<{_STORAGE[self.dtype]}")
+        if self.dtype not in _DTYPES:
+            raise ValueError(f"{what} has dtype {self.dtype}, but must have one of {[*_DTYPES]}")
+        storage = numpy_dtype(_DTYPES[self.dtype])
         if not 0 < count <= _MAX_WEIGHT:
             raise ValueError(f"{what} has {count:,} elements, but must have 1 to {_MAX_WEIGHT:,}")
         if count * storage.itemsize != self.end - self.start:
             raise ValueError(f"{what} is damaged: its bytes do not fill the shape {self.shape}")
         x = np.frombuffer(self.file.read(self.start, self.end - self.start), storage)
-        if self.dtype == "BF16":
-            return (x.astype(np.uint32) << 16).view(np.float32)
         with np.errstate(all="ignore"):
             return x.astype(np.float32)
 

@@ -1,0 +1,11 @@
+"""NumPy's dtypes by name, bfloat16 among them."""
+
+from typing import Any
+
+import numpy as np
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401 (it teaches NumPy the name)
+    return np.dtype(name)
