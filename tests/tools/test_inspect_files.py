@@ -8,9 +8,11 @@ import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 import gguf
 import huggingface_hub.constants
+import huggingface_hub.file_download
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -235,27 +237,38 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def do_GET(self):
-        found = re.match(r"(?:/api/models)?/owner/(\w+)/(resolve|tree)/(\w+)/?([^?]*)", self.path)
-        if not found or not (folder := Path("served", found[1])).exists():
-            gated = found and found[1] == "gated"
-            return self.reply(401, X_Error_Code="GatedRepo" if gated else "RepoNotFound")
-        if found[3] not in ("main", "v1"):
+        route = r"(?:/api/models)?/owner/(\w+)(?:/(resolve|tree|revision)/(\w+)/?([^?]*))?"
+        if not (found := re.match(route, unquote(self.path))):
+            return self.reply(401, X_Error_Code="RepoNotFound")
+        name, action, revision, inside = found.groups("")
+        # The hub lists the files of some gated repositories, and refuses only their contents.
+        if name == "gated" or (name == "listed" and action == "resolve"):
+            return self.reply(401, X_Error_Code="GatedRepo")
+        if not (folder := Path("served", name)).exists():
+            return self.reply(401, X_Error_Code="RepoNotFound")
+        if revision not in ("", "main", "v1"):
             return self.reply(404, X_Error_Code="RevisionNotFound")
-        if not (path := folder / found[4]).exists():
+        if action in ("", "revision"):
+            return self.reply(200, json.dumps({"id": f"owner/{name}"}).encode())
+        if not (path := folder / inside).exists():
             return self.reply(404, X_Error_Code="EntryNotFound")
-        if found[2] == "tree":
-            files = [{"type": "file", "path": n, "size": 1, "oid": "0"} for n in os.listdir(path)]
-            return self.reply(200, json.dumps(files).encode())
-        if self.command == "HEAD":
-            return self.reply(200, Content_Length=path.stat().st_size)
+        if action == "tree":
+            entries = [
+                {
+                    "type": "file" if entry.is_file() else "directory",
+                    "path": entry.relative_to(folder).as_posix(),
+                    "size": entry.stat().st_size,
+                    "oid": "0",
+                }
+                for entry in path.iterdir()
+            ]
+            return self.reply(200, json.dumps(entries).encode())
         if not self.server.ranges:
             return self.reply(200, path.read_bytes())
         start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         with path.open("rb") as file:
             file.seek(start)
             return self.reply(206, file.read(last + 1 - start))
-
-    do_HEAD = do_GET
 
 
 @pytest.fixture
@@ -302,10 +315,20 @@ def test_a_hub_name_may_have_a_revision_a_folder_or_a_file(hub):
         assert qknorm.inspect(f"owner/{name}").layers == expected
 
 
-def test_a_server_without_ranges_serves_only_what_is_near_a_files_start(hub, capsys):
-    hub.ranges, hub.handle_error = False, lambda *_: None  # the client hangs up on it
-    folder = write_shards(Path("served/small"), 2, 1000)
-    assert qknorm.inspect("owner/small").layers == qknorm.inspect(folder).layers
+def test_a_later_call_sees_what_the_hub_holds_by_then(hub):
+    for layers in (2, 3):
+        write_folder(Path("served/m"), random_weights(layers), num_hidden_layers=layers)
+        assert len(qknorm.inspect("owner/m").layers) == layers
+
+
+def test_json_on_the_hub_may_come_from_windows(hub):
+    config = write_folder(Path("served/m"), random_weights()) / "config.json"
+    config.write_text(config.read_text(), "utf-16")
+    assert qknorm.inspect("owner/m").family == "gemma3"
+
+
+def test_a_server_without_ranges_is_named(hub, capsys):
+    hub.ranges = False
     write_shards(Path("served/big"), 1, 17 << 20)
     assert "cannot send a part of owner/big/model-00001" in error_of(capsys, "owner/big")
 
@@ -315,6 +338,9 @@ def test_a_server_without_ranges_serves_only_what_is_near_a_files_start(hub, cap
     [
         ("owner/absent", "neither on disk nor on the hub"),
         ("owner/gated", "is gated"),
+        ("owner/listed", "is gated"),
+        ("owner/m/absent", "owner/m/absent is neither on disk nor on the hub"),
+        ("owner/m/absent/deeper", "is neither on disk nor on the hub"),
         ("owner/m@v9", "has no revision v9"),
         ("owner/m/a.gguf", "owner/m/a.gguf does not exist"),
         ("owner/m", "owner/m/pytorch_model.bin is a pickle"),
@@ -323,6 +349,7 @@ def test_a_server_without_ranges_serves_only_what_is_near_a_files_start(hub, cap
 def test_a_hub_error_gets_one_line(hub, name, words, capsys):
     Path("served/m").mkdir()
     torch.save({}, "served/m/pytorch_model.bin")
+    write_folder(Path("served/listed"), random_weights())
     assert words in error_of(capsys, name)
 
 

@@ -4,7 +4,7 @@ import errno
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,7 +14,6 @@ from ..._util.values import file_path
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".gguf", ".json", ".bin", ".pt", ".pth")
-_MAX_SKIPPED = 16 << 20  # of a file's start, if a server cannot send a range
 
 
 class Store(Protocol):
@@ -42,7 +41,7 @@ def locate(argument: str, source: object) -> tuple[Store, str | None]:
     hub = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
     if not hub or Path(path.parts[0]).exists() or hub[1].endswith(_FILE_SUFFIXES):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(source))
-    repository, revision, inside = hub[1], hub[2], (hub[3] or "").strip("/")
+    repository, revision, inside = hub[1], hub[2] or "main", (hub[3] or "").strip("/")
     if inside.endswith(_FILE_SUFFIXES):
         folder, _, name = inside.rpartition("/")
         return Hub(repository, revision, folder), name
@@ -74,41 +73,30 @@ class Folder:
 class Hub:
     """Nothing is cached: the pieces come by HTTP range requests."""
 
-    def __init__(self, repository: str, revision: str | None, folder: str) -> None:
-        self.hub = require("huggingface_hub", "files")
-        self.utils = require("huggingface_hub.utils", "files")
+    def __init__(self, repository: str, revision: str, folder: str) -> None:
+        # A shared instance would answer from the listings of earlier calls.
+        self.files = require("huggingface_hub", "files").HfFileSystem(skip_instance_cache=True)
         self.repository, self.revision, self.folder = repository, revision, folder
-        self.sizes: dict[str, int | None] = {}
+        self.root = f"{repository}@{revision}/{folder}".rstrip("/")
+        with self._one_line_errors():
+            self.paths = self.files.ls(self.root, detail=False)
 
     def label(self, name: str) -> str:
         return "/".join(filter(None, (self.repository, self.folder, name)))
 
     def size(self, name: str) -> int | None:
-        if name not in self.sizes:
-            with self._one_line_errors():
-                try:
-                    self.sizes[name] = self.hub.get_hf_file_metadata(self._url(name)).size
-                except self.utils.EntryNotFoundError:
-                    self.sizes[name] = None
-        return self.sizes[name]
+        with self._one_line_errors(), suppress(FileNotFoundError):
+            if (entry := self.files.info(f"{self.root}/{name}"))["type"] == "file":
+                return entry["size"]
+        return None
 
     def read(self, name: str, start: int, length: int) -> bytes:
-        if not length:
-            return b""
-        wanted = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
-        headers, data = self.utils.build_hf_headers() | wanted, bytearray()
-        with self._one_line_errors(), self._stream(name, headers) as (response, chunks):
-            self.utils.hf_raise_for_status(response)
-            skip = 0 if response.status_code == 206 else start
-            if skip > _MAX_SKIPPED:
-                raise ValueError(
-                    f"the server cannot send a part of {self.label(name)}: download it"
-                )
-            for chunk in chunks:
-                data += chunk
-                if response.status_code != 206 and len(data) >= skip + length:
-                    break
-        return bytes(data[skip : skip + length])
+        path = f"{self.root}/{name}"
+        with self._one_line_errors():  # the default cache would read megabytes ahead
+            data = self.files.cat_file(path, start, start + length, cache_type="none")
+        if len(data) > length:
+            raise ValueError(f"the server cannot send a part of {self.label(name)}: download it")
+        return data
 
     def json(self, name: str) -> dict[str, Any]:
         size = self.size(name) or 0
@@ -117,45 +105,27 @@ class Hub:
         return parse_json(self.read(name, 0, size), self.label(name))
 
     def names(self) -> list[str]:
-        with self._one_line_errors():
-            entries = self.hub.HfApi().list_repo_tree(
-                self.repository, self.folder or None, revision=self.revision
-            )
-            return sorted(entry.path.rpartition("/")[2] for entry in entries)
-
-    @contextmanager
-    def _stream(self, name: str, headers: dict[str, str]) -> Iterator[tuple[Any, Iterator[bytes]]]:
-        options = {"headers": headers, "timeout": self.hub.constants.HF_HUB_DOWNLOAD_TIMEOUT}
-        if hasattr(self.utils, "http_stream_backoff"):
-            with self.utils.http_stream_backoff("GET", self._url(name), **options) as response:
-                yield response, response.iter_bytes()
-        else:  # before version 1, which transformers 4 needs
-            with self.utils.http_backoff(
-                "GET", self._url(name), stream=True, **options
-            ) as response:
-                yield response, response.iter_content(1 << 16)
-
-    def _url(self, name: str) -> str:
-        return self.hub.hf_hub_url(
-            self.repository, name, subfolder=self.folder, revision=self.revision
-        )
+        return sorted(path.rpartition("/")[2] for path in self.paths)
 
     @contextmanager
     def _one_line_errors(self) -> Iterator[None]:
-        utils, name = self.utils, self.label("")
+        errors, name = require("huggingface_hub.errors", "files"), self.label("")
         try:
             yield
-        except utils.GatedRepoError:
-            raise PermissionError(
-                f"{name} is gated: accept its terms on the hub, then run `hf auth login`"
-            ) from None
-        except utils.RevisionNotFoundError:
-            raise FileNotFoundError(f"{name} has no revision {self.revision}") from None
-        except (utils.RepositoryNotFoundError, utils.EntryNotFoundError):
-            raise FileNotFoundError(
-                f"{name} is neither on disk nor on the hub (if it is private, run `hf auth login`)"
-            ) from None
-        except (self.hub.errors.HTTPError, OSError) as error:
+        except (errors.HTTPError, errors.EntryNotFoundError, OSError) as error:
+            # HfFileSystem wraps what the hub says of a repository in a FileNotFoundError.
+            answer = error.__cause__ if isinstance(error, FileNotFoundError) else error
+            if isinstance(answer, errors.GatedRepoError):
+                raise PermissionError(
+                    f"{name} is gated: accept its terms on the hub, then run `hf auth login`"
+                ) from None
+            if isinstance(answer, errors.RevisionNotFoundError):
+                raise FileNotFoundError(f"{name} has no revision {self.revision}") from None
+            if isinstance(error, (FileNotFoundError, errors.EntryNotFoundError)):
+                raise FileNotFoundError(
+                    f"{name} is neither on disk nor on the hub "
+                    "(if it is private, run `hf auth login`)"
+                ) from None
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise ConnectionError(
                 f"{name} is not on disk, and cannot be read from the hub: {cause}"
