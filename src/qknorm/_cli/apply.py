@@ -14,7 +14,7 @@ from .._tools.files import SUFFIXES, check_destination, read_arrays, write_array
 from .layers import chosen_layer
 from .terminal import say
 
-_NAMES = ("q", "k", "q_weight", "k_weight", "positions")
+_ARRAYS = ("q", "k", "q_weight", "k_weight", "positions")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -50,9 +50,9 @@ def run(args: argparse.Namespace) -> None:
     scale = scale if args.query_scale is None else args.query_scale
 
     arrays = read_arrays(args.input)
-    notes = _complete(arrays, args.input, rotates=rope is not None)
+    notes = _fill_in_defaults(arrays, args.input, rotates=rope is not None)
     q, k = qk_norm(
-        *map(arrays.get, _NAMES[:4]),
+        *map(arrays.get, _ARRAYS[:4]),
         rope=rope,
         positions=arrays.get("positions"),
         query_scale=scale,
@@ -85,13 +85,13 @@ def _override(args: argparse.Namespace, part: str, settings: Any) -> Any:
     return None
 
 
-def _complete(arrays: dict[str, Array], path: Path, rotates: bool) -> list[str]:
+def _fill_in_defaults(arrays: dict[str, Array], path: Path, rotates: bool) -> list[str]:
     """Bring the file's arrays into the form that the op takes, and say what was assumed."""
     if "q" not in arrays:
         raise ValueError(f"{path} has no array named q, only {sorted(arrays)}")
     q, notes = arrays["q"], []
-    if unused := sorted(arrays.keys() - set(_NAMES)):
-        notes.append(f"Ignored {unused}: the arrays that are read are {', '.join(_NAMES)}")
+    if unused := sorted(arrays.keys() - set(_ARRAYS)):
+        notes.append(f"Ignored {unused}: the arrays that are read are {', '.join(_ARRAYS)}")
     if rotates and "positions" not in arrays and q.ndim >= 3:
         arrays["positions"] = np.arange(q.shape[-3])
         notes.append(f"The file has no positions, so they run from 0 to {q.shape[-3] - 1}")

@@ -103,7 +103,7 @@ def _load(target: str) -> Port:
     if not source or not name:
         raise ValueError(f"the port must be MODULE:FUNCTION or FILE.py:FUNCTION, but is {target!r}")
 
-    def guarded(fn: Any, *arguments: Any) -> Any:
+    def call_user_code(fn: Any, *arguments: Any) -> Any:
         try:
             return fn(*arguments)
         except (Exception, SystemExit) as error:
@@ -114,11 +114,11 @@ def _load(target: str) -> Port:
 
     if source.endswith(".py"):
         sys.path.insert(0, str(Path(source).resolve(strict=True).parent))
-        module: Any = argparse.Namespace(**guarded(runpy.run_path, source))
+        module: Any = argparse.Namespace(**call_user_code(runpy.run_path, source))
     else:
         sys.path.insert(0, str(Path.cwd()))
-        module = guarded(importlib.import_module, source)
+        module = call_user_code(importlib.import_module, source)
     fn = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
     if not callable(fn):
         raise ValueError(f"{source} has no function named {name}")
-    return lambda *arrays: guarded(fn, *arrays)
+    return lambda *arrays: call_user_code(fn, *arrays)

@@ -10,7 +10,7 @@ from .._tools.monitor import THRESHOLD, plot, reading
 from .._tools.monitor.records import Record, as_json
 from .._util.values import count, number
 from . import reports, terminal
-from .terminal import printable, say
+from .terminal import printable, say, with_progress
 
 # xterm's colours, from dark blue to yellow
 _SHADES = ("231 17", "231 19", "231 25", "231 30", "16 35", "16 77", "16 148", "16 226")
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     most = count("--tokens", args.tokens)
     threshold = number("--threshold", args.threshold, "positive")
     reports.check_options(args)
-    record, tokens = reading.read(args.model, args.text, most, args.dtype, terminal.with_progress)
+    record, tokens = reading.run_on_text(args.model, args.text, most, args.dtype, with_progress)
     title = printable(f"{args.model} on the first {tokens:,} tokens of {args.text.name}")
     report = as_json(record) | {"model": args.model, "tokens": tokens, "dtype": args.dtype}
     reports.deliver(

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     reports.deliver(args, report, lambda: show(report, args.folder), lambda: plot.figure(report))
 
 
-def _spread(values: Sequence[float], style: str) -> str:
+def _mean_and_range(values: Sequence[float], style: str) -> str:
     mean = f"{fmean(values):{style}}"
     return mean if len(values) == 1 else f"{mean} ({min(values):{style}} to {max(values):{style}})"
 
@@ -44,11 +44,11 @@ def _spread(values: Sequence[float], style: str) -> str:
 def _loss(runs: list[Run]) -> str:
     losses = [capped_loss(run) for run in runs]
     failed = sum(loss == run["initial_loss"] for loss, run in zip(losses, runs, strict=True))
-    return _spread(losses, ".3f") + (f", {failed} diverged" if failed else "")
+    return _mean_and_range(losses, ".3f") + (f", {failed} diverged" if failed else "")
 
 
 def _logit(runs: list[Run]) -> str:
-    return _spread([run["max_logit"] for run in runs], ",.0f")
+    return _mean_and_range([run["max_logit"] for run in runs], ",.0f")
 
 
 def show(report: dict[str, Any], folder: str) -> None:
@@ -62,7 +62,7 @@ def show(report: dict[str, Any], folder: str) -> None:
     if (seeds := len(sensitivity[0])) > 1:
         say(f"Each figure is the mean of {seeds} seeds, with their range.")
     say("Held-out loss in nats per byte:")
-    last = ["sensitivity", *(_spread(values, ".3f") for values in sensitivity)]
+    last = ["sensitivity", *(_mean_and_range(values, ".3f") for values in sensitivity)]
     show_table(["rate", *CONTROLS], [*rows(_loss), last], text_columns=1)
     say("Largest attention logit during training, before any cap:")
     show_table(["rate", *CONTROLS], rows(_logit), text_columns=1)

@@ -107,7 +107,7 @@ def _check_npy_header(file: IO[bytes], what: str, most_bytes: int) -> None:
     if dtype.hasobject:
         raise ValueError(f"{what} holds pickled objects, which are never opened")
     if dtype.kind == "V":
-        raise ValueError(f"{what} has no dtype, as .npz stores bfloat16: use .safetensors instead")
+        raise ValueError(f"{what} holds raw bytes, as .npz stores bfloat16: use .safetensors")
     if math.prod(shape) * dtype.itemsize > most_bytes:
         raise ValueError(f"{what} claims the shape {shape}, which is more than the file holds")
 

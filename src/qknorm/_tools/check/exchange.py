@@ -50,7 +50,8 @@ def read_probe(path: Path) -> Probe:
             raise ValueError("q is too small for the config")
         fresh = make_probe(config, content["dtype"], content["scaled"])
     except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is a damaged probe: {error!r}") from None
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} is a damaged probe: {cause}") from None
     # The file's own values count, since another NumPy may draw other random numbers.
     arrays = {n: _array(content, n, x, path).astype(x.dtype) for n, x in fresh.arrays.items()}
     return Probe(config, fresh.dtype, fresh.scaled, arrays)

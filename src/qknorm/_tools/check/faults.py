@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..._spec.settings import Array
-from .measure import eps_candidates, rope_candidates
-from .model import Model, Steps, right_steps
+from .estimates import eps_candidates, rope_candidates
 from .probe import Probe
 from .result import Fault
+from .simulator import Choices, Simulator, right_choices
 
 _AXES = {
     "head": "each head alone",
@@ -24,17 +24,17 @@ _ROUNDED = {
 
 class Suspect(NamedTuple):
     fault: Fault
-    changes: dict[str, dict[str, Any]]  # to the `Steps` of "q" and of "k"
+    changes: dict[str, dict[str, Any]]  # to the `Choices` of "q" and of "k"
 
 
-def suspects(probe: Probe, model: Model, k: Array) -> list[Suspect]:
+def suspects(probe: Probe, simulator: Simulator, k: Array) -> list[Suspect]:
     """`k` is the port's output. Of two suspects with one name, the likelier comes first."""
-    config, right = probe.config, right_steps(probe, "k")
+    config, right = probe.config, right_choices(probe, "k")
     found = list(_scale(probe))
     if config.norm:
-        found += [*_norm(right, model, k), *_weights(right, model)]
+        found += [*_norm(right, simulator, k), *_weights(right, simulator)]
     if config.rope:
-        found += [*_rope(right, model, k), *_positions()]
+        found += [*_rope(right, simulator, k), *_positions()]
     if config.norm and config.rope:
         found.append(_order(right))
     return found
@@ -48,7 +48,7 @@ def _both(name: str, problem: str, fix: str, **changes: Any) -> Suspect:
     return Suspect(Fault(name, problem, fix), {"q": changes, "k": changes})
 
 
-def _order(right: Steps) -> Suspect:
+def _order(right: Choices) -> Suspect:
     wrong, order = ("before", "after") if right.after_rope else ("after", "before")
     return _both(
         f"norm_{wrong}_rope",
@@ -58,7 +58,7 @@ def _order(right: Steps) -> Suspect:
     )
 
 
-def _norm(right: Steps, model: Model, k: Array) -> Iterator[Suspect]:
+def _norm(right: Choices, simulator: Simulator, k: Array) -> Iterator[Suspect]:
     over = _AXES[str(right.axis)]
     fix = f"Normalise queries and keys, over {over}, and multiply by their weights."
     absent = {"axis": None, "weight": None}
@@ -76,14 +76,14 @@ def _norm(right: Steps, model: Model, k: Array) -> Iterator[Suspect]:
         problem, fix = "The mean is not subtracted.", "Use LayerNorm, not RMSNorm."
     yield _both("wrong_norm_kind", problem, fix, kind="layer" if right.kind == "rms" else "rms")
     fix = f"Divide by sqrt(mean(x * x) + {right.eps:g})."
-    for eps in dict.fromkeys(eps_candidates(model, right, k)):
+    for eps in dict.fromkeys(eps_candidates(simulator, right, k)):
         yield _both(
             "wrong_eps", f"eps is {eps:.3g}." if eps else "eps is 0, or near it.", fix, eps=eps
         )
     yield _both("wrong_eps", "eps is added outside the root.", fix, eps=right.eps, eps_outside=True)
 
 
-def _weights(right: Steps, model: Model) -> Iterator[Suspect]:
+def _weights(right: Choices, simulator: Simulator) -> Iterator[Suspect]:
     def formula(offset: float) -> str:
         return f"{offset:g} + weight" if offset else "the weight alone"
 
@@ -98,7 +98,7 @@ def _weights(right: Steps, model: Model) -> Iterator[Suspect]:
         f"{fix} Weights from a GGUF file already include any 1.",
         offset=right.offset + 1,
     )
-    if model.arrays["q_weight"].shape == model.arrays["k_weight"].shape:
+    if simulator.arrays["q_weight"].shape == simulator.arrays["k_weight"].shape:
         fix = "Use q_weight for the queries and k_weight for the keys."
         on_q, on_k = {"weight": "k_weight"}, {"weight": "q_weight"}
         for name, problem, changes in (
@@ -109,18 +109,18 @@ def _weights(right: Steps, model: Model) -> Iterator[Suspect]:
             yield Suspect(Fault(name, problem, fix), changes)
 
 
-def _rope(right: Steps, model: Model, k: Array) -> Iterator[Suspect]:
+def _rope(right: Choices, simulator: Simulator, k: Array) -> Iterator[Suspect]:
     fix = "Turn each pair (a, b) into (a cos - b sin, b cos + a sin)."
-    yield _both("no_rope", "Nothing is rotated.", fix, turn=0)
-    yield _both("reversed_rope", "Pairs turn the wrong way.", fix, turn=-1)
-    pairings = [f"i with i + {model.rotary_dim // 2}", "2i with 2i + 1"]
+    yield _both("no_rope", "Nothing is rotated.", fix, direction=0)
+    yield _both("reversed_rope", "Pairs turn the wrong way.", fix, direction=-1)
+    pairings = [f"i with i + {simulator.rotary_dim // 2}", "2i with 2i + 1"]
     yield _both(
         "half_split_pairs" if right.interleaved else "interleaved_pairs",
         f"RoPE pairs channel {pairings[not right.interleaved]}.",
         f"Pair channel {pairings[right.interleaved]}.",
         interleaved=not right.interleaved,
     )
-    bases, factors = rope_candidates(model, right, k)
+    bases, factors = rope_candidates(simulator, right, k)
     hint = "Local and global layers may differ."
     for base in bases:
         fix = f"Use {right.base:,.10g}. {hint}"
@@ -134,12 +134,13 @@ def _rope(right: Steps, model: Model, k: Array) -> Iterator[Suspect]:
 def _positions() -> Iterator[Suspect]:
     fix = "Use each token's position as it is given. A sequence starts at 0."
     for shift, word in ((1, "high"), (-1, "low")):
-        yield _both("position_off_by_one", f"Positions are one too {word}.", fix, shift=shift)
-    for rows, problem in (
+        problem = f"Positions are one too {word}."
+        yield _both("position_off_by_one", problem, fix, position_shift=shift)
+    for source, problem in (
         ("index", "Tokens are counted from 0, whatever their positions."),
         ("first", "The first row's positions are used for every row."),
     ):
-        yield _both("positions_ignored", problem, fix, rows=rows)
+        yield _both("positions_ignored", problem, fix, position_source=source)
     fix = "Compute angles in float32 or wider, outside autocast, and never cast the frequencies."
     for what, (name, subject) in _ROUNDED.items():
         for dtype in ("bfloat16", "float16"):

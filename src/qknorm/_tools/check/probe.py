@@ -12,12 +12,12 @@ from ..._util.values import choice, flag
 
 # The first row repeats one token: at rising positions, which shows RoPE's frequencies, and then at
 # position 0 in falling sizes, which shows eps. Probe files rely on this layout.
-LADDER = (0, 1, 4, 16, 64, 256, 1024, 4096, 16384)
-SIZES = (2.0**8, 2.0**-4, 2.0**-7, 2.0**-10, 2.0**-13, 2.0**-17)
-REPEATS = len(LADDER) + len(SIZES)
+RISING_POSITIONS = (0, 1, 4, 16, 64, 256, 1024, 4096, 16384)
+FALLING_SIZES = (2.0**8, 2.0**-4, 2.0**-7, 2.0**-10, 2.0**-13, 2.0**-17)
+REPEATED_TOKENS = len(RISING_POSITIONS) + len(FALLING_SIZES)
 # The second row is random. Neither 16-bit float holds its last positions, and all of them fit the
 # shortest context of a Gemma 3 model.
-_POSITIONS = (3, 2, 5, 7, 11, 23, 47, 101, 255, 601, 1499, 3001, 8190, 8191, 32071)
+_SCATTERED_POSITIONS = (3, 2, 5, 7, 11, 23, 47, 101, 255, 601, 1499, 3001, 8190, 8191, 32071)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,17 +40,19 @@ def make_probe(config: LayerConfig, dtype: Any, scaled: bool) -> Probe:
     config, dtype, scaled = check_config(config), _dtype_name(dtype), flag("scaled", scaled)
     generator, d = np.random.default_rng(0), config.head_dim
     # With a length of its own, the token axis cannot pass for another.
-    tokens = min(set(range(REPEATS, REPEATS + 4)) - {config.num_heads, config.num_kv_heads, d})
+    other_axes = {config.num_heads, config.num_kv_heads, d}
+    tokens = min(set(range(REPEATED_TOKENS, REPEATED_TOKENS + 4)) - other_axes)
     positions = np.zeros((2, tokens), np.int32)
-    positions[0, : len(LADDER)], positions[1, : len(_POSITIONS)] = LADDER, _POSITIONS
+    positions[0, : len(RISING_POSITIONS)] = RISING_POSITIONS
+    positions[1, : len(_SCATTERED_POSITIONS)] = _SCATTERED_POSITIONS
     arrays = {}
     for side, heads in (("q", config.num_heads), ("k", config.num_kv_heads)):
         # No element is small enough to hide an error. Heads differ in size and have a mean.
         shape = (2, tokens, heads, d)
         x = generator.uniform(0.5, 1.5, shape) * generator.choice([-1, 1], shape, p=[0.3, 0.7])
         x *= np.resize([1.0, 0.6, 1.4], heads)[:, None]
-        x[0, :REPEATS] = x[0, 0]
-        x[0, len(LADDER) : REPEATS] *= np.array(SIZES)[:, None, None]
+        x[0, :REPEATED_TOKENS] = x[0, 0]
+        x[0, len(RISING_POSITIONS) : REPEATED_TOKENS] *= np.array(FALLING_SIZES)[:, None, None]
         arrays[side] = x
         if config.norm:
             size = d if config.norm.extent == "head" else heads * d

@@ -9,16 +9,16 @@ import numpy as np
 
 from ..._spec.settings import Array
 from .faults import Suspect, suspects, wrong_scale
-from .model import Model, Steps, right_steps
 from .probe import Probe
 from .result import CheckResult, Element, Fault
+from .simulator import Choices, Simulator, right_choices
 
 # As a share of a head's largest output. A port may round after every step, and may compute in
 # float32 whatever it is given.
 TOLERANCES = {"float64": 1e-5, "float32": 1e-5, "float16": 2**-8, "bfloat16": 2**-5}
 # As a share of an angle: a port may take it in float32, as the official code does.
 _ANGLE_TOLERANCE = 2**-19
-_FLOAT16_STEP = 2**-24
+_FLOAT16_SUBNORMAL = 2**-24
 
 
 def diagnose(probe: Probe, q: Array, k: Array) -> CheckResult:
@@ -36,12 +36,12 @@ def diagnose(probe: Probe, q: Array, k: Array) -> CheckResult:
 
 class _Search:
     def __init__(self, probe: Probe, outputs: dict[str, Array]) -> None:
-        self.probe, self.outputs, self.model = probe, outputs, Model(probe)
-        self.right = {side: right_steps(probe, side) for side in outputs}
+        self.probe, self.outputs, self.simulator = probe, outputs, Simulator(probe)
+        self.right = {side: right_choices(probe, side) for side in outputs}
         self.fits = cache(self._fits)
 
     def faults(self, worst: Element) -> tuple[Fault, ...]:
-        known = suspects(self.probe, self.model, self.outputs["k"])
+        known = suspects(self.probe, self.simulator, self.outputs["k"])
         # A scale of any value is the last resort, since it would hide the scales that have names.
         for size, any_scale in ((1, False), (2, False), (0, True), (1, True)):
             answers: dict[frozenset[str], tuple[Fault, ...]] = {}
@@ -59,28 +59,28 @@ class _Search:
         self, group: Sequence[Suspect], any_scale: bool = False
     ) -> tuple[Fault, ...] | None:
         """The group's faults, if a port with just those would give the outputs."""
-        steps = {}
+        choices = {}
         for side, right in self.right.items():
             changes = [change for suspect in group for change in suspect.changes[side].items()]
             if len(dict(changes)) < len(changes):
                 return None
-            steps[side] = right._replace(**dict(changes))
-        if not self.fits("k", steps["k"]):  # first, since there are fewer keys
+            choices[side] = right._replace(**dict(changes))
+        if not self.fits("k", choices["k"]):  # first, since there are fewer keys
             return None
         faults = tuple(suspect.fault for suspect in group)
         if any_scale:
-            unscaled = self.model.output("q", steps["q"]._replace(times_scaled=0))
+            unscaled = self.simulator.output("q", choices["q"]._replace(times_scaled=0))
             scale = float(np.nanmedian(self.outputs["q"] / unscaled))
-            steps["q"] = steps["q"]._replace(scale=scale, times_scaled=1)
+            choices["q"] = choices["q"]._replace(scale=scale, times_scaled=1)
             faults += (wrong_scale(self.probe, scale),)
             if scale == 0:  # which would fit any fault of the queries
                 return None
-        return faults if self.fits("q", steps["q"]) else None
+        return faults if self.fits("q", choices["q"]) else None
 
     def worst(self) -> Element:
         elements = []
-        for side, steps in self.right.items():
-            expected, allowed = self._expect(side, steps)
+        for side, choices in self.right.items():
+            expected, allowed = self._expected_and_tolerance(side, choices)
             found = self.outputs[side]
             error = np.where(found == expected, 0, np.abs(found - expected) / allowed)
             error[np.isnan(error)] = math.inf
@@ -90,18 +90,18 @@ class _Search:
             elements.append(Element(side, at, position, *figures))
         return max(elements, key=lambda element: element.error)
 
-    def _fits(self, side: str, steps: Steps) -> bool:
-        expected, allowed = self._expect(side, steps)
+    def _fits(self, side: str, choices: Choices) -> bool:
+        expected, allowed = self._expected_and_tolerance(side, choices)
         return bool((np.abs(self.outputs[side] - expected) <= allowed).all())
 
-    def _expect(self, side: str, steps: Steps) -> tuple[Array, Array]:
+    def _expected_and_tolerance(self, side: str, choices: Choices) -> tuple[Array, Array]:
         """The output, and how far each element may be from it."""
-        expected, dtype = self.model.output(side, steps), self.probe.dtype
+        expected, dtype = self.simulator.output(side, choices), self.probe.dtype
         share = np.full((*expected.shape[:2], 1, expected.shape[3]), TOLERANCES[dtype])
-        drift = _ANGLE_TOLERANCE * np.abs(self.model.angles(steps))[:, :, None]
-        for channels in self.model.pairs(steps.interleaved):
+        drift = _ANGLE_TOLERANCE * np.abs(self.simulator.angles(choices))[:, :, None]
+        for channels in self.simulator.pairs(choices.interleaved):
             share[..., channels] += drift
-        floor = 2 * _FLOAT16_STEP if dtype == "float16" else 0.0
+        floor = 2 * _FLOAT16_SUBNORMAL if dtype == "float16" else 0.0
         return expected, share * np.abs(expected).max(-1, keepdims=True) + floor
 
 

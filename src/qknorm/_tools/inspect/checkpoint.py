@@ -44,7 +44,7 @@ class Checkpoint(NamedTuple):
 
 
 @contextmanager
-def settings_of(source: str) -> Iterator[None]:
+def errors_naming(source: str) -> Iterator[None]:
     """Make the error about a setting say whose setting it is."""
     try:
         yield
@@ -55,7 +55,7 @@ def settings_of(source: str) -> Iterator[None]:
 def read_checkpoint(argument: str, source: Any, progress: Progress = iter) -> Checkpoint:
     store, name = locate(argument, source)
     files = shards_of(store, name)
-    headers = _each(read_header, files, progress)
+    headers = _read_all(read_header, files, progress)
     metadata = headers[0].metadata
     config = store.json("config.json") if metadata is None and store.size("config.json") else {}
 
@@ -74,7 +74,7 @@ def read_checkpoint(argument: str, source: Any, progress: Progress = iter) -> Ch
             if rest.startswith("self_attn.") and _TEXT_STACK.fullmatch(stack):
                 attention.add(layer)
     stacks = Counter(stack for stack, _, _ in norms)
-    with settings_of(str(source)):
+    with errors_naming(str(source)):
         architecture = from_config(config) if metadata is None else from_gguf(metadata)
         family, layers = architecture.family, set(range(architecture.layer_count()))
     usable = [s for s in stacks if _TEXT_STACK.fullmatch(s)] or ([] if family else list(stacks))
@@ -87,7 +87,7 @@ def read_checkpoint(argument: str, source: Any, progress: Progress = iter) -> Ch
             f"{source} is over the limit of {MAX_LAYERS:,} layers or {_MAX_BYTES >> 20} MiB of "
             "QK-norm weights"
         )
-    values = _each(Tensor.values, list(wanted.values()), progress)
+    values = _read_all(Tensor.values, list(wanted.values()), progress)
     weights = {key: Weight(x, t.dtype) for (key, t), x in zip(wanted.items(), values, strict=True)}
     if family and family.hybrid:
         layers &= attention
@@ -97,7 +97,7 @@ def read_checkpoint(argument: str, source: Any, progress: Progress = iter) -> Ch
     return Checkpoint(str(source), architecture, sorted(layers), weights, notes)
 
 
-def _each(read: Callable[[Any], Any], items: Sequence[Any], progress: Progress) -> list[Any]:
+def _read_all(read: Callable[[Any], Any], items: Sequence[Any], progress: Progress) -> list[Any]:
     """On the hub each read waits for a round trip, so several run at once."""
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         results = pool.map(read, items)

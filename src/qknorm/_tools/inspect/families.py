@@ -118,7 +118,7 @@ class Architecture:
                 "partial_rotary_factor", rope.get("partial_rotary_factor", 1), "positive"
             )
             turning = int(min(share, 1) * head_dim // 2)
-        return rotary_dim, turning, _stretch(rope)
+        return rotary_dim, turning, _attention_factor(rope)
 
     def _layer_type(self, layer: int) -> str | None:
         kinds = self.settings.get("layer_types")
@@ -161,7 +161,7 @@ def from_gguf(metadata: Mapping[str, Any]) -> Architecture:
     return found
 
 
-def _stretch(rope: Mapping[str, Any]) -> float:
+def _attention_factor(rope: Mapping[str, Any]) -> float:
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind in _PLAIN_ROPE:
         return 1.0

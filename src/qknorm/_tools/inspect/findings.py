@@ -9,9 +9,9 @@ import numpy as np
 from ..._spec.settings import Array
 from .checkpoint import Checkpoint
 
-Remark: TypeAlias = tuple[str, str, int]  # a kind, a message and a layer
+LayerFinding: TypeAlias = tuple[str, str, int]  # a kind, a message and a layer
 
-_STEPS = {"BF16": 2.0**-7, "F16": 2.0**-10}
+_EPSILONS = {"BF16": 2.0**-7, "F16": 2.0**-10}
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Finding:
         return where + self.message
 
 
-def gathered(remarks: Iterable[Remark]) -> tuple[Finding, ...]:
+def by_message(remarks: Iterable[LayerFinding]) -> tuple[Finding, ...]:
     """One finding for each thing that is said, of however many layers."""
     layers: dict[tuple[str, str], set[int]] = {}
     for kind, message, layer in remarks:
@@ -38,10 +38,10 @@ def gathered(remarks: Iterable[Remark]) -> tuple[Finding, ...]:
     return tuple(Finding(*said, tuple(sorted(where))) for said, where in layers.items())
 
 
-def warnings(checkpoint: Checkpoint) -> Iterator[Remark]:
+def warnings(checkpoint: Checkpoint) -> Iterator[LayerFinding]:
     offset = checkpoint.architecture.offset
     for layer in checkpoint.layers:
-        sound = []
+        valid = []
         for side in "qk" if checkpoint.architecture.key_layer(layer) == layer else "q":
             weight, name = checkpoint.weights.get((layer, side)), f"the {side} weight"
             if weight is None:
@@ -53,16 +53,13 @@ def warnings(checkpoint: Checkpoint) -> Iterator[Remark]:
             elif not weight.stored.any():
                 yield "zero", f"{name} is all zero: it was never trained, or was lost", layer
             else:
-                sound.append(weight.stored)
-        if len(sound) == 2 and np.array_equal(*sound):
-            yield (
-                "tied",
-                "the q and k weights are equal: they are tied, or were never trained",
-                layer,
-            )
+                valid.append(weight.stored)
+        if len(valid) == 2 and np.array_equal(*valid):
+            message = "the q and k weights are equal: they are tied, or were never trained"
+            yield "tied", message, layer
 
 
-def differences(first: Checkpoint, second: Checkpoint) -> Iterator[Remark]:
+def differences(first: Checkpoint, second: Checkpoint) -> Iterator[LayerFinding]:
     if None in (first.architecture.offset, second.architecture.offset):
         first, second = _as_stored(first), _as_stored(second)
         what, cause = "stored weights", "which is right only if one format includes the offset"
@@ -78,22 +75,21 @@ def differences(first: Checkpoint, second: Checkpoint) -> Iterator[Remark]:
             lacking = "first" if a is None else "second"
             yield "missing", f"the {lacking} checkpoint lacks the {side} weight", layer
             continue
-        step = max(_STEPS.get(c.weights[layer, side].dtype, 2.0**-22) for c in (first, second))
-        opposite = first.multiplier(layer, "k" if side == "q" else "q")
-        if _close(a, b, step):
+        dtypes = (c.weights[layer, side].dtype for c in (first, second))
+        epsilon = max(_EPSILONS.get(dtype, 2.0**-22) for dtype in dtypes)
+        other = "k" if side == "q" else "q"
+        opposite = first.multiplier(layer, other)
+        if _close(a, b, epsilon):
             continue
         if a.shape != b.shape:
             yield "shape", f"the {side} weights have {len(a)} and {len(b)} channels", layer
-        elif _close(a + 1, b, step):
+        elif _close(a + 1, b, epsilon):
             yield "plus_one", f"the second checkpoint's {what} are larger by 1, {more}", layer
-        elif _close(a, b + 1, step):
+        elif _close(a, b + 1, epsilon):
             yield "minus_one", f"the second checkpoint's {what} are smaller by 1, {less}", layer
-        elif opposite is not None and _close(opposite, b, step):
-            yield (
-                "swapped",
-                f"the second checkpoint's {side} weight is the first's other one",
-                layer,
-            )
+        elif opposite is not None and _close(opposite, b, epsilon):
+            message = f"the second checkpoint's {side} weight is the first's {other} weight"
+            yield "swapped", message, layer
         else:
             yield "values", f"the {side} {what} differ by up to {np.abs(a - b).max():.3g}", layer
 
@@ -102,6 +98,6 @@ def _as_stored(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint._replace(architecture=replace(checkpoint.architecture, offset=None))
 
 
-def _close(a: Array, b: Array, step: float) -> bool:
+def _close(a: Array, b: Array, epsilon: float) -> bool:
     """Within a rounding of the weight, which is at most 1 from the multiplier."""
-    return a.shape == b.shape and np.allclose(a, b, rtol=step, atol=step / 2, equal_nan=True)
+    return a.shape == b.shape and np.allclose(a, b, rtol=epsilon, atol=epsilon / 2, equal_nan=True)

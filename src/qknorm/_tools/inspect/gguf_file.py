@@ -54,10 +54,10 @@ class _Cursor:
     def skip(self, length: int) -> None:
         self.at += length
         if self.at > (have := len(self.data)):
-            self.file.need(self.at)
+            self.file.check_reaches(self.at)
             if self.at > _MAX_HEADER:
                 raise ValueError(
-                    f"{self.file} has a header over {_MAX_HEADER >> 20} MiB, the limit"
+                    f"{self.file} has a header larger than the limit of {_MAX_HEADER >> 20} MiB"
                 )
             self.data += self.file.read(have, min(self.at + have, self.file.size) - have)
 
@@ -96,5 +96,5 @@ class _Cursor:
             for _ in range(count):
                 self.skip(int.from_bytes(self.take(8), "little"))
         else:
-            raise ValueError(f"{self.file} is damaged: a value before byte {self.at:,} has no type")
+            raise ValueError(f"{self.file} is damaged: unknown value type before byte {self.at:,}")
         return None

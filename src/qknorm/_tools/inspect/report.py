@@ -11,9 +11,9 @@ import numpy as np
 from ..._spec.settings import Array
 from . import findings
 from .bounds import scale_and_bound
-from .checkpoint import Checkpoint, settings_of
+from .checkpoint import Checkpoint, errors_naming
 from .families import NoBoundError
-from .findings import Finding, Remark, gathered
+from .findings import Finding, LayerFinding, by_message
 
 FORMAT = {"format": "qknorm-inspect", "version": 1}
 
@@ -58,7 +58,7 @@ class Inspection:
 
 def report_on(checkpoint: Checkpoint, other: Checkpoint | None = None) -> Inspection:
     layers, unknown = [], []
-    with settings_of(checkpoint.source), np.errstate(all="ignore"):
+    with errors_naming(checkpoint.source), np.errstate(all="ignore"):
         for index in checkpoint.layers:
             scale = bound = None
             try:
@@ -67,8 +67,8 @@ def report_on(checkpoint: Checkpoint, other: Checkpoint | None = None) -> Inspec
                 unknown.append(("no_bound", f"the bound is unknown, since {reason}", index))
             q, k = (_range(checkpoint.multiplier(index, side)) for side in "qk")
             layers.append(Layer(index, q, k, scale, bound))
-        warnings = gathered(findings.warnings(checkpoint))
-    notes = [*gathered(unknown), *(Finding("left_out", note, ()) for note in checkpoint.notes)]
+        warnings = by_message(findings.warnings(checkpoint))
+    notes = [*by_message(unknown), *(Finding("left_out", note, ()) for note in checkpoint.notes)]
     if not layers:
         notes.append(
             Finding("no_weights", "no QK-norm weights were found, so no bound is known", ())
@@ -79,7 +79,7 @@ def report_on(checkpoint: Checkpoint, other: Checkpoint | None = None) -> Inspec
         with np.errstate(all="ignore"):
             differences = [*findings.differences(checkpoint, other), *_scales(layers, against)]
     name, offset = checkpoint.architecture.name, checkpoint.architecture.offset
-    found = tuple(layers), warnings, tuple(notes), against, gathered(differences)
+    found = tuple(layers), warnings, tuple(notes), against, by_message(differences)
     return Inspection(checkpoint.source, name, offset, *found)
 
 
@@ -124,7 +124,7 @@ def _range(multiplier: Array | None) -> tuple[float, float] | None:
     return (float(np.min(finite)), float(np.max(finite))) if len(finite) else None
 
 
-def _scales(layers: list[Layer], against: Inspection) -> Iterator[Remark]:
+def _scales(layers: list[Layer], against: Inspection) -> Iterator[LayerFinding]:
     scales = {layer.index: layer.query_scale for layer in against.layers}
     for layer in layers:
         a, b = layer.query_scale, scales.get(layer.index)

@@ -9,7 +9,7 @@ from .safetensors_file import read_safetensors
 from .stores import Store
 from .tensors import File, Header
 
-_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.(safetensors|gguf)")
+_SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.(safetensors|gguf)")
 _INDEX = ".safetensors.index.json"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _FIRST_READ = 1 << 16  # holds most safetensors headers
@@ -21,11 +21,11 @@ def shards_of(store: Store, name: str | None) -> list[File]:
         name = _main_file(store)
     if store.size(name) is None:
         raise FileNotFoundError(f"{store.label(name)} does not exist")
-    names = _listed(store, name) if name.lower().endswith(".json") else _parts(name)
+    names = _shards_in_index(store, name) if name.lower().endswith(".json") else _shard_names(name)
     files = []
     for shard in names:
         if shard.endswith(_PICKLES) and shard != name:
-            raise _pickle(store.label(shard))
+            raise _pickle_error(store.label(shard))
         if (size := store.size(shard)) is None:
             raise ValueError(f"{store.label(shard)} is a missing shard, one of {len(names)}")
         files.append(File(store, shard, size))
@@ -43,11 +43,11 @@ def read_header(file: File) -> Header:
     elif len(start) < 9:
         raise ValueError(f"{file} is truncated: it has {len(start)} bytes")
     elif start.startswith(b"\x80") or (start.startswith(b"PK") and b"data.pkl" in start):
-        raise _pickle(str(file))
+        raise _pickle_error(str(file))
     else:
         page = ": it is a web page" if start.lstrip().startswith(b"<") else ""
         raise ValueError(f"{file} is neither safetensors nor GGUF{page}")
-    file.need(max((tensor.end for tensor in header.tensors), default=0))
+    file.check_reaches(max((tensor.end for tensor in header.tensors), default=0))
     return header
 
 
@@ -57,7 +57,7 @@ def _main_file(store: Store) -> str:
             return name
     names = [name for name in store.names() if not name.startswith((".", "mmproj"))]
     for suffix in (_INDEX, ".safetensors", ".gguf"):
-        sets = {_parts(name)[0]: name for name in names if name.lower().endswith(suffix)}
+        sets = {_shard_names(name)[0]: name for name in names if name.lower().endswith(suffix)}
         if len(sets) > 1:
             choices = ", ".join(sets.values())
             raise ValueError(f"{store.label('')} holds several checkpoints: name one of {choices}")
@@ -69,14 +69,14 @@ def _main_file(store: Store) -> str:
     raise ValueError(f"{store.label('')} holds no safetensors or GGUF file")
 
 
-def _parts(name: str) -> list[str]:
-    if not (part := _PART.fullmatch(name)):
+def _shard_names(name: str) -> list[str]:
+    if not (part := _SHARD_NAME.fullmatch(name)):
         return [name]
     numbers = range(1, int(part[2]) + 1)
     return [f"{part[1]}-{i:05}-of-{part[2]}.{part[3]}" for i in numbers] or [name]
 
 
-def _listed(store: Store, index: str) -> list[str]:
+def _shards_in_index(store: Store, index: str) -> list[str]:
     shards = store.json(index).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise ValueError(f"{store.label(index)} is not a shard index: it has no weight_map")
@@ -86,7 +86,7 @@ def _listed(store: Store, index: str) -> list[str]:
     return sorted(set(shards.values()))
 
 
-def _pickle(label: str) -> ValueError:
+def _pickle_error(label: str) -> ValueError:
     return ValueError(
         f"{label} is a pickle, which is never opened as it can run code: save it as safetensors"
     )

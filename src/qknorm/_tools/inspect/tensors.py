@@ -21,14 +21,14 @@ class File(NamedTuple):
     def __str__(self) -> str:
         return self.store.label(self.name)
 
-    def need(self, end: int) -> None:
+    def check_reaches(self, end: int) -> None:
         if end > self.size:
             raise ValueError(
                 f"{self} is truncated: it has {self.size:,} bytes, and needs at least {end:,}"
             )
 
     def read(self, start: int, length: int) -> bytes:
-        self.need(start + length)
+        self.check_reaches(start + length)
         data = self.store.read(self.name, start, length)
         if len(data) != length:
             raise ValueError(f"{self} is truncated: it ended while it was being read")

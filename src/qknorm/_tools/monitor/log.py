@@ -18,7 +18,7 @@ class Log:
     def __init__(self, path: Path) -> None:
         check_destination(path)
         if path.is_file() and path.stat().st_size:
-            _mend_end(path)
+            _prepare_to_append(path)
         self._file = path.open("ab")
 
     def append(self, record: Record) -> None:
@@ -37,20 +37,20 @@ def _is_record(line: bytes) -> bool:
         return False
 
 
-def _mend_end(path: Path) -> None:
+def _prepare_to_append(path: Path) -> None:
     """Drop the half line of a run that was killed while it wrote. Refuse any other file."""
     with path.open("r+b") as file:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             start, cut = data[:_MAX_LINE_BYTES], max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
             last = data[cut : cut + _MAX_LINE_BYTES]
         first = start.lstrip().partition(b"\n")[0].partition(b"\r")[0]
-        torn = bool(last) and _START.startswith(last[: len(_START)]) and not _is_record(last)
-        if first and not _is_record(first) and not (torn and cut == 0):
+        partial = bool(last) and _START.startswith(last[: len(_START)]) and not _is_record(last)
+        if first and not _is_record(first) and not (partial and cut == 0):
             raise ValueError(
                 f"{path} exists and is not a version {FORMAT['version']} log of qknorm.monitor "
                 "in UTF-8: pass another path as log="
             )
-        if torn:
+        if partial:
             file.truncate(cut)
         elif last:
             file.seek(0, 2)

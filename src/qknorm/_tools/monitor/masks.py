@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .measure import Seen
 
-_HIDING = -9_000  # additive masks hide with anything from -10,000, rounded to 16 bits, down
+_MASKED = -9_000  # additive masks hide with anything from -10,000, rounded to 16 bits, down
 
 
 def by_order(q: Tensor, k: Tensor, causal: bool, first: int = 0, window: int | None = None) -> Seen:
@@ -28,7 +28,7 @@ def by_matrix(q: Tensor, k: Tensor, mask: Tensor) -> tuple[Seen, tuple[Tensor, .
     mask = mask.expand(-1, -1, q.shape[2], k.shape[2])
     if mask.dtype == torch.bool:
         return lambda rows: mask[:, :, rows], ()
-    return lambda rows: ~(mask[:, :, rows] <= _HIDING), (mask,)
+    return lambda rows: ~(mask[:, :, rows] <= _MASKED), (mask,)
 
 
 def without_padding(q: Tensor, k: Tensor, seen: Seen) -> Seen:

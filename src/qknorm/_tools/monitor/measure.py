@@ -15,11 +15,11 @@ Seen = Callable[[slice], Tensor]
 
 _MAX_ROWS = 64
 _CPU_LOGITS, _DEVICE_LOGITS = 1 << 21, 1 << 25  # how many are held at once
-_FLOOR = -60.0  # exp(_FLOOR) adds nothing to a sum that holds a 1, and is far from subnormal
+_LEAST_EXPONENT = -60.0  # its exp adds nothing to a sum that holds a 1, and is far from subnormal
 
 
 @dataclass(frozen=True)
-class Call:
+class AttentionCall:
     """Attention weights of `softmax(cap(scale · q·k) + biases)` over the keys that are `seen`."""
 
     q: Tensor  # [B, H, T, d]
@@ -52,7 +52,7 @@ class Totals(NamedTuple):
         return Heads(*(figure.numpy() for figure in figures))
 
 
-def measure(call: Call) -> Totals | None:
+def measure(call: AttentionCall) -> Totals | None:
     """None if no query sees a key."""
     if not call.q.numel() or not call.k.numel():
         return None
@@ -63,20 +63,20 @@ def measure(call: Call) -> Totals | None:
         return totals if totals.queries.any() else None
 
 
-def _totals(call: Call) -> Totals:
-    real = torch.promote_types(call.q.dtype, torch.float32)
-    q, k = call.q.to(real), call.k.to(real).contiguous()
+def _totals(call: AttentionCall) -> Totals:
+    dtype = torch.promote_types(call.q.dtype, torch.float32)
+    q, k = call.q.to(dtype), call.k.to(dtype).contiguous()
     batch = max(len(q), len(k))
     (heads, tokens), (kv_heads, slots) = q.shape[1:3], k.shape[1:3]
-    room = _CPU_LOGITS if q.device.type == "cpu" else _DEVICE_LOGITS
-    step = max(1, min(_MAX_ROWS, room // (batch * heads * slots)))
+    most_logits = _CPU_LOGITS if q.device.type == "cpu" else _DEVICE_LOGITS
+    rows_at_once = max(1, min(_MAX_ROWS, most_logits // (batch * heads * slots)))
 
     largest = q.new_full((batch, heads, tokens), -torch.inf)
     entropy = torch.zeros_like(largest)
     counted = torch.zeros_like(largest, dtype=torch.bool)
     used = counted.new_zeros((batch, heads, slots))
-    for start in range(0, tokens, step):
-        rows = slice(start, min(start + step, tokens))
+    for start in range(0, tokens, rows_at_once):
+        rows = slice(start, min(start + rows_at_once, tokens))
         seen = call.seen(rows)
         seen_by_any = seen.any(2)
         if not len(found := seen_by_any.flatten(0, 1).any(0).nonzero()):
@@ -96,7 +96,7 @@ def _totals(call: Call) -> Totals:
         if call.cap is not None or call.biases:
             logits.masked_fill_(hidden, -torch.inf)
         if call.sinks is not None:
-            sinks = call.sinks.to(real).view(-1, 1, 1).expand(*logits.shape[:3], 1)
+            sinks = call.sinks.to(dtype).view(-1, 1, 1).expand(*logits.shape[:3], 1)
             logits = torch.cat([logits, sinks], -1)
         entropy[..., rows] = _entropy(logits)
 
@@ -109,7 +109,7 @@ def _totals(call: Call) -> Totals:
 
 def _entropy(logits: Tensor) -> Tensor:
     """log Σ eˣ − Σ x eˣ / Σ eˣ, with x = logit − the row's largest. It overwrites `logits`."""
-    x = logits.sub_(logits.amax(-1, keepdim=True)).clamp_min_(_FLOOR)
+    x = logits.sub_(logits.amax(-1, keepdim=True)).clamp_min_(_LEAST_EXPONENT)
     weights = x.exp()
     total = weights.sum(-1)
     return total.log() - weights.mul_(x).sum(-1) / total

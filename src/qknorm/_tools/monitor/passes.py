@@ -12,7 +12,7 @@ from torch import nn
 
 from ..._util.values import flag, type_name
 from ...torch import Attention, QKNorm
-from . import own_layers, their_layers
+from . import qknorm_layers, transformers_layers
 from .log import Log
 from .records import Record, as_scalars
 from .tally import Tally
@@ -46,8 +46,8 @@ class Monitor:
         self, model: nn.Module, every: int, threshold: float | None, log: Path | None
     ) -> None:
         self._names = _names_in(model)
-        self._has_theirs = any(map(their_layers.can_watch, self._names))
-        if not self._has_theirs and not any(
+        self._has_transformers = any(map(transformers_layers.can_watch, self._names))
+        if not self._has_transformers and not any(
             isinstance(m, (Attention, QKNorm)) for m in self._names
         ):
             raise ValueError(
@@ -63,9 +63,9 @@ class Monitor:
         self._outermost: nn.Module | None = None
         self._tally: Tally | None = None
         self._entered = self._called = False
-        self._hooks, self._taps = ExitStack(), ExitStack()
-        self._said: set[str] = set()
-        self._flagged: set[tuple[str, bool]] = set()
+        self._hooks, self._pass_hooks = ExitStack(), ExitStack()
+        self._warned_notes: set[str] = set()
+        self._warned_layers: set[tuple[str, bool]] = set()
 
     def scalars(self, *, per_head: bool = False) -> dict[str, float]:
         """The last step as a flat dict, which is empty if that step was not measured."""
@@ -80,7 +80,7 @@ class Monitor:
             self._hooks.callback(self._log.close)
         self._entered, keep = True, self._hooks.enter_context
         # A wrapper's `generate` calls the transformers model inside it, and not the wrapper.
-        for root in (m for m in self._names if m is self._model or their_layers.is_model(m)):
+        for root in (m for m in self._names if m is self._model or transformers_layers.is_model(m)):
             keep(root.register_forward_pre_hook(_Hook(self._begin)))
             keep(root.register_forward_hook(_Hook(self._finish)))
             keep(root.register_forward_hook(_Hook(self._leave), always_call=True))
@@ -105,15 +105,15 @@ class Monitor:
             return
         self._tally = Tally()
         if any(map(_is_compiled, self._names)):  # compiled code would not call the hooks
-            self._taps.enter_context(torch.compiler.set_stance("force_eager"))
-        self._taps.enter_context(own_layers.watching(self._names, self._tally))
-        if self._has_theirs:
-            self._taps.enter_context(their_layers.watching(self._names, self._tally))
+            self._pass_hooks.enter_context(torch.compiler.set_stance("force_eager"))
+        self._pass_hooks.enter_context(qknorm_layers.watching(self._names, self._tally))
+        if self._has_transformers:
+            self._pass_hooks.enter_context(transformers_layers.watching(self._names, self._tally))
 
     def _leave(self, root: nn.Module | None) -> None:
         if root is self._outermost:
             self._outermost = self._tally = None
-            self._taps.close()
+            self._pass_hooks.close()
 
     def _finish(self, root: nn.Module) -> None:
         if root is not self._outermost:
@@ -128,14 +128,14 @@ class Monitor:
             self.records.append(self._latest)
             if self._log is not None:
                 self._log.append(self._latest)
-            self._check(self._latest)
+            self._warn_past_threshold(self._latest)
         elif not tally.notes:
             tally.notes.add("a forward pass had no attention that could be measured")
-        for note in sorted(tally.notes - self._said):
-            self._said.add(note)
+        for note in sorted(tally.notes - self._warned_notes):
+            self._warned_notes.add(note)
             _warn(note)
 
-    def _check(self, record: Record) -> None:
+    def _warn_past_threshold(self, record: Record) -> None:
         """A layer is reported once for passing the threshold, and once for not being finite."""
         if self._threshold is None:
             return
@@ -143,8 +143,8 @@ class Monitor:
         for name, heads in record.layers.items():
             largest = heads.max_logit.max()
             kind = name, bool(np.isfinite(largest))
-            if not largest <= self._threshold and kind not in self._flagged:
-                self._flagged.add(kind)
+            if not largest <= self._threshold and kind not in self._warned_layers:
+                self._warned_layers.add(kind)
                 over[name] = largest
         if over:
             name = list(over)[np.argmax(list(over.values()))]

@@ -14,7 +14,7 @@ _MAX_BYTES = 256 << 20
 _CHARACTERS_PER_TOKEN = 100  # more than any real text has, so that the rest need not be tokenised
 
 
-def read(
+def run_on_text(
     name: str,
     path: Path,
     most_tokens: int,

@@ -6,13 +6,14 @@ The readings are only candidates. One is reported if it then explains every outp
 import numpy as np
 
 from ..._spec.settings import Array
-from .model import Model, Steps
-from .probe import LADDER, REPEATS
+from .probe import REPEATED_TOKENS, RISING_POSITIONS
+from .simulator import Choices, Simulator
 
 
-def eps_candidates(model: Model, right: Steps, k: Array) -> list[float]:
+def eps_candidates(simulator: Simulator, right: Choices, k: Array) -> list[float]:
     heads = slice(None) if right.axis == "projection" else slice(1)
-    x, y = (a[0, len(LADDER) : REPEATS, heads] for a in (model.arrays["k"], k))
+    falling = slice(len(RISING_POSITIONS), REPEATED_TOKENS)
+    x, y = simulator.arrays["k"][0, falling, heads], k[0, falling, heads]
     # Against the largest token, the output's mean square shrinks by 1 + eps / mean(x²).
     energy = np.mean(y**2, (1, 2))
     excess = energy[0] / energy - 1
@@ -20,12 +21,14 @@ def eps_candidates(model: Model, right: Steps, k: Array) -> list[float]:
     square = np.var(x[token]) if right.kind == "layer" else np.mean(x[token] ** 2)
     eps = excess[token] * square
     decade = 10 ** np.round(np.log10(eps))
-    return [0.0, *_round_numbers(decade, right.eps), *_round_numbers(eps, right.eps)]
+    return [0.0, *_round_values_near(decade, right.eps), *_round_values_near(eps, right.eps)]
 
 
-def rope_candidates(model: Model, right: Steps, k: Array) -> tuple[list[float], list[float]]:
+def rope_candidates(
+    simulator: Simulator, right: Choices, k: Array
+) -> tuple[list[float], list[float]]:
     """Bases and factors."""
-    frequency = _frequencies(model, right, k)
+    frequency = _frequencies(simulator, right, k)
     depth = np.arange(len(frequency)) / len(frequency)
     # log(expected / found) = log(factor's ratio) + depth * log(base's ratio). Every frequency has
     # the same absolute error, so each equation is weighted by its frequency.
@@ -33,29 +36,30 @@ def rope_candidates(model: Model, right: Steps, k: Array) -> tuple[list[float], 
     use = np.isfinite(gap)
     terms = np.stack([frequency, frequency * depth], -1)[use]
     ratios = np.exp(np.linalg.lstsq(terms, (frequency * gap)[use])[0])
-    # A factor so large that the ladder hardly turns is the reading of a port that does not rotate.
-    factors = [f for f in _round_numbers(right.factor * ratios[0], right.factor) if f < LADDER[-1]]
+    # A factor so large that nothing turns far is the reading of a port that does not rotate.
+    factors = _round_values_near(right.factor * ratios[0], right.factor)
+    factors = [factor for factor in factors if factor < RISING_POSITIONS[-1]]
     # Multiplying by the factor can turn a pair by more than π a position, which cannot be read.
-    return _round_numbers(right.base * ratios[1], right.base), [*factors, 1 / right.factor]
+    return _round_values_near(right.base * ratios[1], right.base), [*factors, 1 / right.factor]
 
 
-def _frequencies(model: Model, right: Steps, k: Array) -> Array:
+def _frequencies(simulator: Simulator, right: Choices, k: Array) -> Array:
     """Of each pair, in radians a position."""
-    ladder = k[0, : len(LADDER)]
+    rising = k[0, : len(RISING_POSITIONS)]
     # Under the port's own pairing and order, a pair keeps its length from position to position.
     views = [
         y[:, 0, first] + 1j * y[:, 0, second]
-        for y in (ladder, ladder / model.multiplier(right))
-        for first, second in (model.pairs(False), model.pairs(True))
+        for y in (rising, rising / simulator.multiplier(right))
+        for first, second in (simulator.pairs(False), simulator.pairs(True))
     ]
     pairs = min(views, key=lambda z: np.abs(np.abs(z / z[0]) - 1).mean())
     frequency = np.zeros(pairs.shape[1])
-    for position, turned in zip(LADDER[1:], pairs[1:] / pairs[0], strict=True):
+    for position, turned in zip(RISING_POSITIONS[1:], pairs[1:] / pairs[0], strict=True):
         frequency += np.angle(turned * np.exp(-1j * frequency * position)) / position
     return np.abs(frequency)
 
 
-def _round_numbers(reading: float, right: float) -> list[float]:
+def _round_values_near(reading: float, right: float) -> list[float]:
     """The values that the reading may stand for, the roundest first."""
     if not 0 < reading < np.inf or abs(reading - right) < 1e-4 * right:
         return []

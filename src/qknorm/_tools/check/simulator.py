@@ -10,7 +10,7 @@ from ..._spec.settings import GEMMA_NORM, Array, Norm, Rope, RopeTable, rotated_
 from .probe import Probe, rounded
 
 
-class Steps(NamedTuple):
+class Choices(NamedTuple):
     """Every choice that a port makes for the queries, or for the keys."""
 
     axis: str | None  # of the mean: head, projection, heads or tokens; None for no norm
@@ -20,21 +20,21 @@ class Steps(NamedTuple):
     weight: str | None  # whose weight it takes
     offset: float
     after_rope: bool
-    turn: int  # 1 forwards, -1 backwards, 0 not at all
+    direction: int  # 1 forwards, -1 backwards, 0 not at all
     interleaved: bool
     base: float
     factor: float
-    rows: str  # where positions come from: own, first or index
-    shift: int
+    position_source: str  # "own" row, the "first" row, or the token's "index"
+    position_shift: int
     rounding: tuple[str, tuple[str, ...]]  # a dtype, and what is rounded to it
     scale: float
     times_scaled: int
 
 
-def right_steps(probe: Probe, side: str) -> Steps:
+def right_choices(probe: Probe, side: str) -> Choices:
     config = probe.config
     norm, rope = config.norm or GEMMA_NORM, config.rope or Rope()
-    return Steps(
+    return Choices(
         axis=norm.extent if config.norm else None,
         kind=norm.kind,
         eps=norm.eps,
@@ -42,91 +42,93 @@ def right_steps(probe: Probe, side: str) -> Steps:
         weight=f"{side}_weight" if config.norm else None,
         offset=norm.weight_offset,
         after_rope=norm.after_rope,
-        turn=1 if config.rope else 0,
+        direction=1 if config.rope else 0,
         interleaved=rope.interleaved,
         base=rope.base,
         factor=rope.factor,
-        rows="own",
-        shift=0,
+        position_source="own",
+        position_shift=0,
         rounding=("float64", ()),
         scale=config.query_scale,
         times_scaled=int(side == "q" and probe.scaled),
     )
 
 
-class Model:
+class Simulator:
     def __init__(self, probe: Probe) -> None:
         self.arrays = {name: x.astype(np.float64) for name, x in probe.arrays.items()}
         self.rotary_dim = rotated_channels(probe.config.rope, probe.config.head_dim)
         self._angles, self._table = cache(self._make_angles), cache(self._make_table)
 
-    def output(self, side: str, steps: Steps) -> Array:
+    def output(self, side: str, choices: Choices) -> Array:
         x = self.arrays[side]
-        if steps.after_rope:
-            y = self.multiplier(steps) * _normalise(self._rotate(x, steps), steps)
+        if choices.after_rope:
+            y = self.multiplier(choices) * _normalise(self._rotate(x, choices), choices)
         else:
-            y = self._rotate(self.multiplier(steps) * _normalise(x, steps), steps)
-        return y * np.float64(steps.scale) ** steps.times_scaled
+            y = self._rotate(self.multiplier(choices) * _normalise(x, choices), choices)
+        return y * np.float64(choices.scale) ** choices.times_scaled
 
-    def multiplier(self, steps: Steps) -> Array:
-        if steps.weight is None:
+    def multiplier(self, choices: Choices) -> Array:
+        if choices.weight is None:
             return 1.0
-        return steps.offset + self.arrays[steps.weight].reshape(-1, self.arrays["q"].shape[-1])
+        return choices.offset + self.arrays[choices.weight].reshape(-1, self.arrays["q"].shape[-1])
 
-    def angles(self, steps: Steps) -> Array:
+    def angles(self, choices: Choices) -> Array:
         """`[B, T, rotary_dim / 2]`"""
-        return self._angles(*_angle_choices(steps))
+        return self._angles(*_angle_arguments(choices))
 
     def pairs(self, interleaved: bool) -> tuple[Array, Array]:
         """The first and the second channel of each pair."""
         i = np.arange(self.rotary_dim // 2)
         return (2 * i, 2 * i + 1) if interleaved else (i, i + len(i))
 
-    def _rotate(self, x: Array, steps: Steps) -> Array:
-        if not steps.turn:
+    def _rotate(self, x: Array, choices: Choices) -> Array:
+        if not choices.direction:
             return x
-        cos, sin = self._table(*_angle_choices(steps))
+        cos, sin = self._table(*_angle_arguments(choices))
         table = RopeTable(
-            cos=cos, sin=sin, rotary_dim=self.rotary_dim, interleaved=steps.interleaved
+            cos=cos, sin=sin, rotary_dim=self.rotary_dim, interleaved=choices.interleaved
         )
         return reference.qk_norm(x, None, rope=table, norm=None)[0]
 
-    def _make_table(self, *choices: object) -> tuple[Array, Array]:
-        angles = self._angles(*choices)
+    def _make_table(self, *arguments: object) -> tuple[Array, Array]:
+        angles = self._angles(*arguments)
         return np.cos(angles), np.sin(angles)
 
     def _make_angles(
         self,
-        turn: int,
+        direction: int,
         base: float,
         factor: float,
-        rows: str,
-        shift: int,
+        position_source: str,
+        position_shift: int,
         rounding: tuple[str, tuple[str, ...]],
     ) -> Array:
-        def held(what: str, x: Array) -> Array:
+        def stored(what: str, x: Array) -> Array:
             return rounded(x, rounding[0]) if what in rounding[1] else x
 
         own, half = self.arrays["positions"], self.rotary_dim // 2
-        positions = {"own": own, "first": own[:1], "index": np.arange(own.shape[1])}[rows]
-        positions = held("positions", np.broadcast_to(positions + shift, own.shape))
-        frequencies = held("frequencies", base ** -(np.arange(half) / max(half, 1)) / factor)
-        return turn * held("angles", positions[..., None] * frequencies)
+        sources = {"own": own, "first": own[:1], "index": np.arange(own.shape[1])}
+        shifted = sources[position_source] + position_shift
+        positions = stored("positions", np.broadcast_to(shifted, own.shape))
+        frequencies = stored("frequencies", base ** -(np.arange(half) / max(half, 1)) / factor)
+        return direction * stored("angles", positions[..., None] * frequencies)
 
 
-def _angle_choices(steps: Steps) -> tuple[object, ...]:
-    return steps.turn, steps.base, steps.factor, steps.rows, steps.shift, steps.rounding
+def _angle_arguments(choices: Choices) -> tuple[object, ...]:
+    positions = choices.position_source, choices.position_shift
+    return choices.direction, choices.base, choices.factor, *positions, choices.rounding
 
 
-def _normalise(x: Array, steps: Steps) -> Array:
-    if steps.axis is None:
+def _normalise(x: Array, choices: Choices) -> Array:
+    if choices.axis is None:
         return x
     norm = Norm(
-        kind="layer" if steps.kind == "layer" else "rms",
-        eps=0.0 if steps.eps_outside else steps.eps,
-        extent="projection" if steps.axis == "projection" else "head",
+        kind="layer" if choices.kind == "layer" else "rms",
+        eps=0.0 if choices.eps_outside else choices.eps,
+        extent="projection" if choices.axis == "projection" else "head",
     )
-    axis = {"heads": -2, "tokens": -3}.get(steps.axis, -1)
+    axis = {"heads": -2, "tokens": -3}.get(choices.axis, -1)
     y = reference.qk_norm(x.swapaxes(axis, -1), None, norm=norm)[0].swapaxes(axis, -1)
     # x / (rms + eps) = y / (1 + eps / rms), with y = x / rms
-    return y / (1 + steps.eps * y / x) if steps.eps_outside else y
+    return y / (1 + choices.eps * y / x) if choices.eps_outside else y

@@ -12,7 +12,7 @@ from ..._layers.visibility import Tokens, visible
 from ..._spec.settings import LayerConfig
 from ...torch import Attention, QKNorm
 from .masks import by_matrix, by_order, without_padding
-from .measure import Call
+from .measure import AttentionCall
 from .tally import Tally
 
 
@@ -28,24 +28,24 @@ def watching(names: dict[nn.Module, str], tally: Tally) -> Iterator[None]:
         for core in configs:
             stack.enter_context(core.register_forward_pre_hook(before_core))
         if norms := [module for module in names if isinstance(module, QKNorm)]:
-            follower = _Follower(names, tally)
+            next_attention = _NextAttention(names, tally)
             for norm in norms:
-                stack.enter_context(norm.register_forward_hook(follower.after_norm))
-            stack.callback(follower.give_up)
-            stack.enter_context(follower)
+                stack.enter_context(norm.register_forward_hook(next_attention.after_norm))
+            stack.callback(next_attention.measure_by_config)
+            stack.enter_context(next_attention)
         yield
 
 
 def _core_call(
     config: LayerConfig, q: Tensor, k: Tensor, _: Tensor, queries: Tokens, keys: Tokens, *__: Any
-) -> Call:
+) -> AttentionCall:
     def seen(rows: slice) -> Tensor:
         some = Tokens(*(x[:, rows] for x in queries))
         real = (some.order[:, :, None] == keys.order[:, None]).any(-1, keepdim=True)
         return (visible(some, keys, config.window) & real)[:, None]
 
     q, k = q.transpose(1, 2), k.transpose(1, 2)
-    return Call(q, k, seen, scale_in_q=config.query_scale, cap=config.soft_cap)
+    return AttentionCall(q, k, seen, scale_in_q=config.query_scale, cap=config.soft_cap)
 
 
 def _batched(x: Tensor) -> Tensor:
@@ -53,17 +53,17 @@ def _batched(x: Tensor) -> Tensor:
     return x[(None,) * (4 - x.ndim)].flatten(0, -4)
 
 
-class _Follower(TorchFunctionMode):
+class _NextAttention(TorchFunctionMode):
     """`QKNorm` knows no mask and no cache. The attention call that follows it has both."""
 
     def __init__(self, names: dict[nn.Module, str], tally: Tally) -> None:
         super().__init__()
         self._names, self._tally = names, tally
-        self._waiting: tuple[QKNorm, Tensor, Tensor | None] | None = None
+        self._last_norm: tuple[QKNorm, Tensor, Tensor | None] | None = None
 
     def after_norm(self, norm: Any, _: object, output: tuple[Tensor, Tensor | None]) -> None:
-        self.give_up()
-        self._waiting = norm, *output
+        self.measure_by_config()
+        self._last_norm = norm, *output
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -84,27 +84,27 @@ class _Follower(TorchFunctionMode):
         scale: float | None = None,
         **_: object,
     ) -> None:
-        if self._waiting is None or query.ndim > 4:
+        if self._last_norm is None or query.ndim > 4:
             return
-        norm, normed, _k = self._waiting
+        norm, normed, _k = self._last_norm
         q, k = _batched(query), _batched(key)
         if q.shape != _batched(normed).transpose(1, 2).shape:
             return
-        self._waiting = None
+        self._last_norm = None
         seen = by_order(q, k, is_causal)
         biases: tuple[Tensor, ...] = ()
         if attn_mask is not None:
             ordered, (masked, biases) = seen, by_matrix(q, k, attn_mask)
             seen = without_padding(q, k, lambda rows: ordered(rows) & masked(rows))
         scale = q.shape[-1] ** -0.5 if scale is None else scale
-        call = Call(q, k, seen, scale, norm.config.query_scale, biases=biases)
+        call = AttentionCall(q, k, seen, scale, norm.config.query_scale, biases=biases)
         self._tally.add(self._names[norm], call)
 
-    def give_up(self) -> None:
+    def measure_by_config(self) -> None:
         """Attention was computed some other way, so go by the layer's config."""
-        if self._waiting is None:
+        if self._last_norm is None:
             return
-        (norm, q, k), self._waiting = self._waiting, None
+        (norm, q, k), self._last_norm = self._last_norm, None
         if k is None:
             self._tally.notes.add("a QKNorm that is called without keys is left out")
             return
@@ -115,5 +115,5 @@ class _Follower(TorchFunctionMode):
         config = norm.config
         q, k = (_batched(x).transpose(1, 2) for x in (q, k))
         seen = by_order(q, k, causal=True, window=config.window)
-        call = Call(q, k, seen, scale_in_q=config.query_scale, cap=config.soft_cap)
+        call = AttentionCall(q, k, seen, scale_in_q=config.query_scale, cap=config.soft_cap)
         self._tally.add(self._names[norm], call)

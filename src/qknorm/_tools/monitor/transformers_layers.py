@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
 from .masks import by_matrix, by_order, without_padding
-from .measure import Call, Seen
+from .measure import AttentionCall, Seen
 from .tally import Tally
 
 _POSITIONAL = ("query", "key", "value", "attention_mask")
@@ -44,7 +44,7 @@ def watching(names: dict[nn.Module, str], tally: Tally) -> Iterator[None]:
     registry = sys.modules["transformers.modeling_utils"].AttentionInterface
     with _lock:
         if not _watchers:
-            registry.get_interface = _tapped(registry.get_interface)
+            registry.get_interface = _watching_look_up(registry.get_interface)
         _watchers.append((names, tally))
     try:
         yield
@@ -55,7 +55,7 @@ def watching(names: dict[nn.Module, str], tally: Tally) -> Iterator[None]:
                 registry.get_interface = registry.get_interface.__wrapped__
 
 
-def _tapped(look_up: Callable[..., Any]) -> Callable[..., Any]:
+def _watching_look_up(look_up: Callable[..., Any]) -> Callable[..., Any]:
     def get_interface(registry: Any, kind: str | None, *rest: Any, **more: Any) -> Any:
         attend = look_up(registry, kind, *rest, **more)
 
@@ -78,7 +78,7 @@ def _tapped(look_up: Callable[..., Any]) -> Callable[..., Any]:
     return get_interface
 
 
-def _call(kind: str, module: nn.Module, name: str, given: dict[str, Any]) -> Call | None:
+def _call(kind: str, module: nn.Module, name: str, given: dict[str, Any]) -> AttentionCall | None:
     q, k, mask = given["query"], given["key"], given.get("attention_mask")
     known = kind in ("eager", "sdpa", "flex_attention") or "flash" in kind
     if not known or q.ndim != 4 or any(given.get(key) is not None for key in _CHOOSES_KEYS):
@@ -100,7 +100,7 @@ def _call(kind: str, module: nn.Module, name: str, given: dict[str, Any]) -> Cal
         biases += (given["position_bias"],)
     scale = q.shape[-1] ** -0.5 if given.get("scaling") is None else given["scaling"]
     sinks = given.get("s_aux", given.get("sinks"))
-    return Call(q, k, seen, scale, cap=given.get("softcap"), biases=biases, sinks=sinks)
+    return AttentionCall(q, k, seen, scale, cap=given.get("softcap"), biases=biases, sinks=sinks)
 
 
 def _flex(q: Tensor, k: Tensor, mask: BlockMask) -> Seen:
