@@ -2,7 +2,9 @@
 
 import io
 import re
+import tomllib
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,11 +14,13 @@ from backends import BF16
 from cases import random_call
 from oracle import check_forward
 from processes import output_of
+from torch.nn.functional import rms_norm
 
 import qknorm
 from qknorm import Norm, Rope
 from qknorm._cli import main
 from qknorm._kernels.cpu import kernel
+from qknorm._tools import demo as demo_module
 from qknorm._tools.demo import SAMPLE, Demo
 
 ARRAYS = ("q", "k", "q_weight", "k_weight", "positions")
@@ -45,6 +49,23 @@ def test_info_names_the_version_instruction_set_and_threads(capsys):
     assert re.search(rf"threads: +{kernel.default_threads()}", text)
 
 
+def test_info_follows_the_project_file_and_the_environment():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))
+    code = "from qknorm._cli import main; main(['info'])"
+    text = output_of(code, QKNORM_ISA="generic", OMP_NUM_THREADS="3")
+    assert re.search(rf"version: +{project['project']['version']}\n", text)
+    assert re.search(r"instruction set: +generic\b", text) and re.search(r"threads: +3\b", text)
+
+
+@pytest.mark.parametrize("command", ["apply", "check", "inspect", "monitor", "study"])
+def test_no_help_line_gives_only_a_default(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "300")
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    text = capsys.readouterr().out
+    assert "show this help" in text and not re.search(r"  default\b", text)
+
+
 def test_the_demo_needs_no_framework():
     code = """
         import runpy, sys
@@ -71,6 +92,63 @@ def test_the_demo_shows_what_the_maths_predicts():
     logits += torch.full_like(logits, -torch.inf).triu(1)
     entropy = torch.distributions.Categorical(logits=logits).entropy().mean()
     assert rows["QK-norm", 1].entropy == pytest.approx(entropy.item(), rel=1e-5)
+
+
+def sample_in_pytorch(growth=1, multipliers=None):
+    """The sample's finished q and k in float64, by code that shares nothing with the demo."""
+    with np.load(SAMPLE) as file:
+        heads = [growth * torch.from_numpy(file[side]).double() for side in "qk"]
+        frequencies = float(file["rope_base"]) ** -(torch.arange(32).double() / 32)
+    if multipliers is not None:
+        heads = [rms_norm(x, (64,), eps=1e-6) * m for x, m in zip(heads, multipliers, strict=True)]
+    turn = torch.exp(1j * torch.arange(len(heads[0]))[:, None, None] * frequencies)
+    q, k = (torch.complex(*x.chunk(2, -1)) * turn for x in heads)
+    return torch.cat([q.real, q.imag], -1) / 8, torch.cat([k.real, k.imag], -1)
+
+
+def test_the_demo_prints_the_figures_of_attention_and_of_its_timings(capsys, monkeypatch):
+    seconds = {"qknorm": 3e-5, "plain NumPy": 1.5e-3, "a copy": 2e-5}
+    monkeypatch.setattr(Demo, "seconds", lambda _: seconds)
+    assert main(["demo"]) == 0
+    text = capsys.readouterr().out
+    table = re.findall(r"x(\d+) +(no norm|soft-cap|QK-norm) +(\S+) +(\S+) +(\S+)", text)
+    assert len({row[:2] for row in table}) == 9
+    for growth, control, largest, entropy, pinned in table:
+        q, k = sample_in_pytorch(int(growth), (1, 1) if control == "QK-norm" else None)
+        logits = torch.einsum("thd,shd->hts", q, k.repeat_interleave(3, 1))
+        seen = torch.ones_like(logits, dtype=torch.bool).tril()
+        if control == "soft-cap":
+            share = (logits[seen].abs() > 50 * np.arctanh(0.99)).double().mean().item()
+            assert float(pinned.removesuffix("%")) == pytest.approx(100 * share, abs=0.06)
+            logits = 50 * torch.tanh(logits / 50)
+        else:
+            assert pinned == "-"
+        spread = torch.special.entr(logits.where(seen, -torch.inf).softmax(-1)).sum(-1).mean()
+        assert float(entropy) == pytest.approx(spread.item(), abs=6e-4)
+        assert float(largest.replace(",", "")) == pytest.approx(logits[seen].max().item(), abs=0.1)
+    assert "no logit can pass sqrt(64) = 8." in text
+    assert re.search(r"qknorm +30.0 us +1.5x\s+plain NumPy +1.50 ms +75.0x", text)
+
+
+def test_the_demo_times_code_that_gives_the_right_result():
+    demo = Demo()
+    expected = sample_in_pytorch(1, [1 + torch.from_numpy(w).double() for w in demo.weights])
+    for name in ("qknorm", "plain NumPy"):
+        for found, exact in zip(demo.contenders()[name](), expected, strict=True):
+            assert (
+                (torch.from_numpy(found) - exact).abs() <= 2e-6 * exact.abs().amax(-1, True)
+            ).all()
+
+
+@pytest.mark.parametrize("side", [0, 1], ids=["q", "k"])
+def test_the_demo_reports_an_error_that_is_put_into_the_op(monkeypatch, side):
+    def spoilt(*arrays, **settings):
+        results = qknorm.qk_norm(*arrays, **settings)
+        results[side][7, 1] *= 1.001
+        return results
+
+    monkeypatch.setattr(demo_module, "qk_norm", spoilt)
+    assert Demo().error() == pytest.approx(1e-3, rel=0.01)
 
 
 def test_apply_with_a_preset_and_a_layer():

@@ -30,8 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--preset", metavar="NAME", help=f"take the settings from {', '.join(PRESET_NAMES)}")
     add("--layer", type=int, metavar="N", help="the preset's layer (default 0; 5 is global)")
     add = parser.add_argument_group("single settings, which override the preset").add_argument
-    add("--query-scale", type=float, metavar="X", help="default 1")
-    add("--eps", type=float, metavar="X", help="default 1e-6")
+    add("--query-scale", type=float, metavar="X", help="multiplies the queries; default 1")
+    add("--eps", type=float, metavar="X", help="added to the mean square; default 1e-6")
     add("--weight-offset", type=float, metavar="X", help="added to each weight; default 1")
     add("--no-norm", action="store_true", help="apply RoPE and the scale alone")
     add("--base", type=float, metavar="X", help="RoPE's base; default 10000")

@@ -47,13 +47,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="check that port's q and k, saved as .json, .safetensors or .npz",
     )
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--preset", metavar="NAME", help=f"{', '.join(PRESET_NAMES)}; default {_DEFAULT_PRESET}")
+    names = ", ".join(PRESET_NAMES)
+    add("--preset", metavar="NAME", help=f"the model: {names}; default {_DEFAULT_PRESET}")
     add("--config", type=Path, metavar="PATH", help="a Gemma 3 config.json, or its folder")
     add = parser.add_argument
-    add("--layer", type=int, metavar="N", help="default 0; 5 is global")
+    add("--layer", type=int, metavar="N", help="the layer to check; default 0, and 5 is global")
     add("--framework", choices=FRAMEWORKS, help="the arrays that the port takes; default numpy")
-    add("--dtype", choices=FLOATS, help="default float32")
-    add("--unscaled", action="store_true", default=None, help="attention applies the query scale")
+    add("--dtype", choices=FLOATS, help="of the port's q, k and weights; default float32")
+    add("--unscaled", action="store_true", default=None, help="the port leaves out the query scale")
     reports.add_options(parser, plot=False)
 
 

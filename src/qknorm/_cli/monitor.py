@@ -20,9 +20,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder with safetensors weights, or a hub name")
     add("--text", type=Path, required=True, metavar="FILE", help="what the model reads")
-    add("--tokens", type=int, default=1024, metavar="N", help="read at most N; default 1024")
-    add("--dtype", choices=reading.DTYPES, default="float32", help="default float32")
-    add("--threshold", type=float, default=THRESHOLD, metavar="X", help="default %(default)g")
+    add("--tokens", type=int, default=1024, metavar="N", help="read at most N tokens; default 1024")
+    about = "the dtype that the model runs in; default float32"
+    add("--dtype", choices=reading.DTYPES, default="float32", help=about)
+    about = "count the heads whose largest logit passes X; default %(default)g"
+    add("--threshold", type=float, default=THRESHOLD, metavar="X", help=about)
     reports.add_options(parser)
 
 

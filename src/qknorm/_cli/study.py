@@ -18,7 +18,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--text", type=Path, metavar="FILE", help="train on this; default Python's own source")
     add("--full", action="store_true", help="seven rates and three seeds, instead of four and one")
     add("--rates", type=float, nargs="+", metavar="RATE", help="peak learning rates to use instead")
-    add("--steps", type=int, default=Recipe.steps, metavar="N", help="per run; default %(default)s")
+    about = "training steps in each run; default %(default)s"
+    add("--steps", type=int, default=Recipe.steps, metavar="N", help=about)
     add("--folder", default=FOLDER, help="keeps finished runs, to resume from; default %(default)s")
     reports.add_options(parser)
 

@@ -1,6 +1,6 @@
 """What QK-norm does to the attention of a real layer, and how exact and fast the op is on it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,13 +14,15 @@ from .timing import interleaved
 
 SAMPLE = Path(__file__).parent / "data" / "smollm2.npz"
 SOFT_CAP = 50.0
+PINNED = 0.99 * SOFT_CAP  # from here on the cap has flattened a logit
 
 
 class Attention(NamedTuple):
-    growth: int
+    growth: int  # what q and k were multiplied by
     control: str
     largest_logit: float
     entropy: float  # in nats, the mean over heads and queries
+    pinned: float | None  # the share of visible keys whose logit is at the cap, if there is one
 
 
 class Demo:
@@ -42,12 +44,12 @@ class Demo:
         for growth in (1, 10, 100):
             q, k = growth * self.q, growth * self.k
             plain = _logits(*qk_norm(q, k, norm=None, **self.settings))
-            for control, logits in (
-                ("no norm", plain),
-                ("soft-cap", SOFT_CAP * np.tanh(plain / SOFT_CAP)),
-                ("QK-norm", _logits(*qk_norm(q, k, **self.settings))),
-            ):
-                yield Attention(growth, control, *_largest_and_entropy(logits))
+            capped = SOFT_CAP * np.tanh(plain / SOFT_CAP)
+            pinned = np.abs(capped[:, np.tri(self.tokens, dtype=bool)]) >= PINNED
+            normed = _logits(*qk_norm(q, k, **self.settings))
+            yield Attention(growth, "no norm", *_largest_and_entropy(plain), None)
+            yield Attention(growth, "soft-cap", *_largest_and_entropy(capped), pinned.mean())
+            yield Attention(growth, "QK-norm", *_largest_and_entropy(normed), None)
 
     def error(self) -> float:
         """The worst error against the reference, as a share of its head's largest output."""
@@ -62,6 +64,9 @@ class Demo:
         )
 
     def seconds(self) -> dict[str, float]:
+        return interleaved(self.contenders(), rounds=9)
+
+    def contenders(self) -> dict[str, Callable[[], object]]:
         q, k, (q_weight, k_weight), half = self.q, self.k, self.weights, self.head_dim // 2
         theta = np.arange(self.tokens)[:, None, None] / self.rope.base ** (np.arange(half) / half)
         cos, sin = np.cos(theta).astype(np.float32), np.sin(theta).astype(np.float32)
@@ -71,12 +76,11 @@ class Demo:
             a, b = y[..., :half], y[..., half:]
             return np.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
-        contenders = {
+        return {
             "qknorm": lambda: qk_norm(q, k, q_weight, k_weight, **self.settings),
             "plain NumPy": lambda: (plain(q, (1 + q_weight) * self.scale), plain(k, 1 + k_weight)),
             "a copy": lambda: (q.copy(), k.copy()),
         }
-        return interleaved(contenders, rounds=9)
 
 
 def _logits(q: Array, k: Array) -> Array:
