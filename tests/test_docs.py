@@ -1,10 +1,12 @@
 """Each page's examples run, in order, in an empty folder. The longest commands are cut short."""
 
+import io
 import re
 import shlex
 import subprocess
 import sys
 import tomllib
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import huggingface_hub
@@ -42,11 +44,16 @@ def run_command(line):
 def test_the_examples_run(page, tmp_path, monkeypatch, small_benchmarks):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    names = {"__name__": "example"}
+    names, printed = {"__name__": "example"}, None
     for language, code in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S):
         assert language in ("python", "sh", "text")
+        if language == "text" and printed:  # after an example that prints, it is the output
+            assert code == printed
+        output = io.StringIO()
         if language == "python":
-            exec(code, names)
+            with redirect_stdout(output):
+                exec(code, names)
+        printed = output.getvalue()
         for line in code.splitlines() if language == "sh" else ():
             run_command(line)
 

@@ -205,8 +205,9 @@ def test_debugging_modes_change_nothing(setting):
     arguments, _, arrays, _ = jax_call()
     function, (q,) = as_function(arrays, ["q"])
     with setting():
-        y, _ = jax.jvp(function, (q,), (q,))
+        y, tangents = jax.jvp(function, (q,), (q,))
     check_forward(map_arrays(np.asarray, y), arguments)
+    np.testing.assert_allclose(tangents[0], 0, atol=1e-4)  # the norm undoes a stretch of q
 
 
 def test_a_refused_handler_gives_one_warning_and_the_plain_code():

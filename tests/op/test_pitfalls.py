@@ -172,6 +172,7 @@ def test_queries_and_keys_have_a_weight_each(backend):
     x, ones = head(X, np.float32), np.ones(4, np.float32)
     q, k = backend.forward(q=x, k=x, q_weight=ones, k_weight=2 * ones)
     assert_close(k, 1.5 * f64(q))
+    assert_close(q, 2 * NORM_X)
 
 
 def test_the_multiplier_is_one_plus_gamma(backend):

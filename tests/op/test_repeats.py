@@ -25,6 +25,8 @@ def test_a_call_with_equal_settings_is_not_validated_again(framework):
     arguments, _ = random_call(rope=qknorm.Rope(base=77), seed=1)
     with mock.patch("qknorm._op.check_qk_norm", side_effect=AssertionError):
         check_forward(framework.forward(**arguments), arguments)
+        with pytest.raises(AssertionError):  # a call that is new does reach the mock
+            framework.forward(**arguments | {"rope": qknorm.Rope(base=77.125)})
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS, ids=repr)

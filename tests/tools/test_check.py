@@ -127,6 +127,37 @@ def test_each_fault_is_named_alone(name, dtype):
     assert result.faults[0].fix in str(result)
 
 
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("norm_after_rope", "before the rotation"),
+        ("offset_missing", "Multiply by 1 + weight."),
+        ("wrong_axis", "over each head alone"),
+        ("wrong_eps", "+ 1e-06)"),
+        ("interleaved_pairs", "Pair channel i with i + 8."),
+        ("wrong_base", "Use 1,000,000."),
+        ("wrong_factor", "Use 8."),
+        ("scale_twice", "once, by 0.2182179."),
+    ],
+)
+def test_the_fix_gives_the_layers_own_setting(name, advice):
+    assert advice in qknorm.check(port(**FAULTS[name]), LAYER).faults[0].fix
+
+
+def test_the_worst_element_has_the_right_value_and_its_error_in_tolerances():
+    right = {}
+
+    def fn(*arrays):
+        q, k = port()(*arrays)
+        right["value"] = float(k[0, 0, 1, 9])  # at position 0, where no angle widens the tolerance
+        k[0, 0, 1, 9] += 500 * 1e-5 * np.abs(k[0, 0, 1]).max()
+        return q, k
+
+    worst = qknorm.check(fn, LAYER).worst
+    assert (worst.array, worst.index, worst.position) == ("k", (0, 0, 1, 9), 0)
+    assert (worst.expected, worst.error) == pytest.approx((right["value"], 500), rel=1e-3)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("name", "bugs", "words"), VARIANTS, ids=[v[2] for v in VARIANTS])
 def test_the_message_says_which_form_a_fault_takes(name, bugs, words, dtype):

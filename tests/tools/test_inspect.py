@@ -284,7 +284,8 @@ def test_the_command_prints_plots_and_writes_the_stored_format(tmp_path, capsys)
     assert main(["inspect", str(folder), *flags]) == 0
     text = capsys.readouterr().out
     assert str(folder) in text and "\x1b" not in text and "$\\x$" in plot.read_text("utf-8")
-    bound = qknorm.inspect(other).layers[0].bound
+    q, k = (np.abs(1 + random_weights()[0, side]).reshape(2, -1).max(0) for side in "qk")
+    bound = D**-0.5 * D * float((q * k).max())
     assert f"{math.ceil(bound * 10) / 10}" in text
 
     sample = Path(__file__).parents[1] / "formats/inspect-v1.json"

@@ -305,6 +305,8 @@ def test_from_the_hub_only_headers_and_norm_weights_are_fetched(hub):
     folder = write_shards(Path("served/big"), 3, 10**8)
     assert qknorm.inspect("owner/big").layers == qknorm.inspect(folder).layers
     assert sum(hub.sent) < 250_000
+    last = 1 + random_weights(3)[2, "k"]
+    assert qknorm.inspect("owner/big").layers[2].k_range == (last.min(), last.max())
 
 
 def test_a_hub_name_may_have_a_revision_a_folder_or_a_file(hub):

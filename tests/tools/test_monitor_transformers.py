@@ -243,6 +243,14 @@ def test_the_command_maps_the_figures_of_the_first_tokens(saved, tmp_path, capsy
     assert (tmp_path / "o.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_command_counts_the_heads_past_the_threshold(saved, capsys):
+    model, command = saved
+    logits = torch.cat([figures[0] for figures in expected(model, input_ids=IDS[:1]).values()])
+    between_third_and_fourth = logits.topk(4).values[2:].mean().item()
+    assert main([*command, "--threshold", str(between_third_and_fourth)]) == 0
+    assert "3 of 8 heads are past" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

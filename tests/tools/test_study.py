@@ -209,6 +209,22 @@ def test_the_command_prints_a_table_or_json_and_draws_a_plot(capsys):
     assert Path("study.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_tables_give_each_controls_mean_and_range_over_seeds(capsys):
+    runs = [
+        {"control": control, "rate": 0.1, "seed": seed, "initial_loss": 9.0}
+        | {"final_loss": i + 1 + seed, "max_logit": 10**i * (1 + 2 * seed)}
+        for i, control in enumerate(CONTROLS)
+        for seed in (0, 1)
+    ]
+    sensitivity = {control: [i, i + 0.5] for i, control in enumerate(CONTROLS)}
+    show({"text": {"name": "a", "bytes": 1}, "runs": runs, "sensitivity": sensitivity}, "folder")
+    assert {
+        "0.1 1.500 (1.000 to 2.000) 2.500 (2.000 to 3.000) 3.500 (3.000 to 4.000)",
+        "sensitivity 0.250 (0.000 to 0.500) 1.250 (1.000 to 1.500) 2.250 (2.000 to 2.500)",
+        "0.1 2 (1 to 3) 20 (10 to 30) 200 (100 to 300)",
+    } <= {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
+
+
 def test_a_version_1_run_is_resumed_from(trained):
     saved = json.loads((FORMATS / "study-run-v1.json").read_text())
     study()
