@@ -38,7 +38,7 @@ def read_probe(path: Path) -> Probe:
         raise ValueError(f"{path} is not a probe: make one with `qknorm check --write-probe FILE`")
     if content.get("version") != FORMAT["version"]:
         raise ValueError(
-            f"{path} is a probe of version {content.get('version')}, but this qknorm reads "
+            f"{path} is a probe of version {content.get('version')!r}, but this qknorm reads "
             f"version {FORMAT['version']}"
         )
     try:
