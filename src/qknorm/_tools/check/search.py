@@ -98,7 +98,7 @@ class _Search:
         """The output, and how far each element may be from it."""
         expected, dtype = self.simulator.output(side, choices), self.probe.dtype
         share = np.full((*expected.shape[:2], 1, expected.shape[3]), TOLERANCES[dtype])
-        drift = _ANGLE_TOLERANCE * np.abs(self.simulator.angles(choices))[:, :, None]
+        drift = _ANGLE_TOLERANCE * np.abs(self.simulator.rotation(choices)[0])[:, :, None]
         for channels in self.simulator.pairs(choices.interleaved):
             share[..., channels] += drift
         floor = 2 * _FLOAT16_SUBNORMAL if dtype == "float16" else 0.0

@@ -1,6 +1,5 @@
 """What a port with given faults would return. The maths is the reference's, rearranged."""
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -58,7 +57,7 @@ class Simulator:
     def __init__(self, probe: Probe) -> None:
         self.arrays = {name: x.astype(np.float64) for name, x in probe.arrays.items()}
         self.rotary_dim = rotated_channels(probe.config.rope, probe.config.head_dim)
-        self._angles, self._table = cache(self._make_angles), cache(self._make_table)
+        self._rotations: dict[tuple[object, ...], tuple[Array, Array, Array]] = {}
 
     def output(self, side: str, choices: Choices) -> Array:
         x = self.arrays[side]
@@ -73,9 +72,14 @@ class Simulator:
             return 1.0
         return choices.offset + self.arrays[choices.weight].reshape(-1, self.arrays["q"].shape[-1])
 
-    def angles(self, choices: Choices) -> Array:
-        """`[B, T, rotary_dim / 2]`"""
-        return self._angles(*_angle_arguments(choices))
+    def rotation(self, choices: Choices) -> tuple[Array, Array, Array]:
+        """The angles, their cosines and their sines, each `[B, T, rotary_dim / 2]`."""
+        positions = choices.position_source, choices.position_shift
+        key = choices.direction, choices.base, choices.factor, positions, choices.rounding
+        if key not in self._rotations:
+            angles = self._angles(choices)
+            self._rotations[key] = angles, np.cos(angles), np.sin(angles)
+        return self._rotations[key]
 
     def pairs(self, interleaved: bool) -> tuple[Array, Array]:
         """The first and the second channel of each pair."""
@@ -85,39 +89,23 @@ class Simulator:
     def _rotate(self, x: Array, choices: Choices) -> Array:
         if not choices.direction:
             return x
-        cos, sin = self._table(*_angle_arguments(choices))
+        _, cos, sin = self.rotation(choices)
         table = RopeTable(
             cos=cos, sin=sin, rotary_dim=self.rotary_dim, interleaved=choices.interleaved
         )
         return reference.qk_norm(x, None, rope=table, norm=None)[0]
 
-    def _make_table(self, *arguments: object) -> tuple[Array, Array]:
-        angles = self._angles(*arguments)
-        return np.cos(angles), np.sin(angles)
-
-    def _make_angles(
-        self,
-        direction: int,
-        base: float,
-        factor: float,
-        position_source: str,
-        position_shift: int,
-        rounding: tuple[str, tuple[str, ...]],
-    ) -> Array:
+    def _angles(self, choices: Choices) -> Array:
         def stored(what: str, x: Array) -> Array:
-            return rounded(x, rounding[0]) if what in rounding[1] else x
+            return rounded(x, choices.rounding[0]) if what in choices.rounding[1] else x
 
         own, half = self.arrays["positions"], self.rotary_dim // 2
         sources = {"own": own, "first": own[:1], "index": np.arange(own.shape[1])}
-        shifted = sources[position_source] + position_shift
+        shifted = sources[choices.position_source] + choices.position_shift
         positions = stored("positions", np.broadcast_to(shifted, own.shape))
-        frequencies = stored("frequencies", base ** -(np.arange(half) / max(half, 1)) / factor)
-        return direction * stored("angles", positions[..., None] * frequencies)
-
-
-def _angle_arguments(choices: Choices) -> tuple[object, ...]:
-    positions = choices.position_source, choices.position_shift
-    return choices.direction, choices.base, choices.factor, *positions, choices.rounding
+        exact = choices.base ** -(np.arange(half) / max(half, 1)) / choices.factor
+        angles = positions[..., None] * stored("frequencies", exact)
+        return choices.direction * stored("angles", angles)
 
 
 def _normalise(x: Array, choices: Choices) -> Array:
