@@ -12,7 +12,7 @@ import numpy as np
 from ..._spec.settings import Array
 from .families import MAX_LAYERS, Architecture, NoBoundError, from_config, from_gguf
 from .shards import read_header, shards_of
-from .stores import locate
+from .stores import json_in, locate
 from .tensors import Tensor
 
 Progress: TypeAlias = Callable[[Sequence[str]], Iterable[str]]
@@ -57,7 +57,7 @@ def read_checkpoint(argument: str, source: Any, progress: Progress = iter) -> Ch
     files = shards_of(store, name)
     headers = _read_all(read_header, files, progress)
     metadata = headers[0].metadata
-    config = store.json("config.json") if metadata is None and store.size("config.json") else {}
+    config = json_in(store, "config.json") if metadata is None and store.size("config.json") else {}
 
     # A model may have several stacks of layers, such as a vision tower's and the text model's.
     norms: dict[tuple[str, int, str], Tensor] = {}

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from ..._util.texts import refuse_lfs_pointer
 from .gguf_file import read_gguf
 from .safetensors_file import read_safetensors
-from .stores import Store
+from .stores import Store, json_in
 from .tensors import File, Header
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.(safetensors|gguf)")
@@ -77,7 +77,7 @@ def _shard_names(name: str) -> list[str]:
 
 
 def _shards_in_index(store: Store, index: str) -> list[str]:
-    shards = store.json(index).get("weight_map")
+    shards = json_in(store, index).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise ValueError(f"{store.label(index)} is not a shard index: it has no weight_map")
     for name in shards.values():

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..._util.extras import require
-from ..._util.texts import MAX_JSON_BYTES, parse_json, read_json
+from ..._util.texts import MAX_JSON_BYTES, parse_json, refuse_lfs_pointer
 from ..._util.values import file_path
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?", re.ASCII)
@@ -22,8 +22,14 @@ class Store(Protocol):
         """`None` if there is no such file."""
 
     def read(self, name: str, start: int, length: int) -> bytes: ...
-    def json(self, name: str) -> dict[str, Any]: ...
     def names(self) -> list[str]: ...
+
+
+def json_in(store: Store, name: str) -> dict[str, Any]:
+    if (size := store.size(name) or 0) > MAX_JSON_BYTES:
+        raise ValueError(f"{store.label(name)} is over the limit of {MAX_JSON_BYTES >> 20} MiB")
+    refuse_lfs_pointer(store.label(name), data := store.read(name, 0, size))
+    return parse_json(data, store.label(name))
 
 
 def locate(argument: str, source: object) -> tuple[Store, str | None]:
@@ -63,9 +69,6 @@ class Folder:
             file.seek(start)
             return file.read(length)
 
-    def json(self, name: str) -> dict[str, Any]:
-        return read_json(self.path / name)
-
     def names(self) -> list[str]:
         return sorted(os.listdir(self.path))
 
@@ -97,12 +100,6 @@ class Hub:
         if len(data) > length:
             raise ValueError(f"the server cannot send a part of {self.label(name)}: download it")
         return data
-
-    def json(self, name: str) -> dict[str, Any]:
-        size = self.size(name) or 0
-        if size > MAX_JSON_BYTES:
-            raise ValueError(f"{self.label(name)} is over the limit of {MAX_JSON_BYTES >> 20} MiB")
-        return parse_json(self.read(name, 0, size), self.label(name))
 
     def names(self) -> list[str]:
         return sorted(path.rpartition("/")[2] for path in self.paths)
