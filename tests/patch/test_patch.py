@@ -11,7 +11,7 @@ from torch import nn
 from transformers.models.gemma3 import modeling_gemma3 as gemma3
 
 import qknorm
-from qknorm._patch.waiting import UnfusedWarning
+from qknorm._patch.deferred import UnfusedWarning
 
 LAYERS = [f"model.layers.{i}.self_attn" for i in range(4)]
 

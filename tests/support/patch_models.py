@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from qknorm._patch.attention import norms_of
-from qknorm._patch.waiting import UnfusedWarning
+from qknorm._patch.deferred import UnfusedWarning
 
 BATCH, TOKENS, VOCABULARY, WIDTH = 2, 12, 96, 64
 MOST_PARAMETERS = 100_000_000

@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as every_module
 
-from . import steps
+from . import fusion
 from .classes import STATE, runs_class_forward
 from .families import NORM_NAMES, QUERY_NORM_NAMES, ROPE_NAME, TABLES_ARGUMENT
+from .fusion import Plan
 from .rewrite import renamed
-from .steps import Plan
 
 
 def norms_of(layer: nn.Module) -> dict[str, nn.Module]:
@@ -22,7 +22,7 @@ def norms_of(layer: nn.Module) -> dict[str, nn.Module]:
     return norms if norms.keys() & QUERY_NORM_NAMES else {}
 
 
-def must_be_called(norm: nn.Module) -> str | None:
+def why_must_be_called(norm: nn.Module) -> str | None:
     """The fused step reads a norm's weights and never calls it. What would notice that?"""
     if (
         norm._forward_hooks
@@ -45,12 +45,12 @@ def must_be_called(norm: nn.Module) -> str | None:
     return None
 
 
-def _still_holds(plan: Plan, layer: nn.Module) -> bool:
+def _plan_applies(plan: Plan, layer: nn.Module) -> bool:
     for name, cls in plan.norm_classes:
         norm = layer._modules.get(name)
         if norm is None or type(norm) is not cls:
             return False
-        if must_be_called(norm) or not plan.formula.has_eps_of(norm):
+        if why_must_be_called(norm) or not plan.formula.has_eps_of(norm):
             return False
     return True
 
@@ -75,11 +75,11 @@ def methods(own_forward: Any) -> dict[str, Any]:
                 names[name] = f"_qknorm_{rope_step.__name__}_{name}"
                 inner.__globals__[names[name]] = partial(rope_step, inner.__globals__[name])
         # A norm that follows RoPE has nothing to wait for. T5Gemma 2's cross keys are such.
-        return renamed(own_forward, names, norm_names(steps.norm_last))
+        return renamed(own_forward, names, norm_names(fusion.finish_with_norm))
 
-    norm_then_rope = calling(steps.norm_first, steps.rope_last)
-    rope_then_norm = calling(steps.norm_last, steps.rope_first)
-    norm_alone = calling(steps.norm_last, None)
+    norm_then_rope = calling(fusion.defer_norm, fusion.finish_with_rope)
+    rope_then_norm = calling(fusion.finish_with_norm, fusion.defer_rope)
+    norm_alone = calling(fusion.finish_with_norm, None)
     arguments = list(inspect.signature(own_forward).parameters)[1:]
     place = arguments.index(TABLES_ARGUMENT) if TABLES_ARGUMENT in arguments else None
 
@@ -95,7 +95,7 @@ def methods(own_forward: Any) -> dict[str, Any]:
     @wraps(own_forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         plan = self.__dict__.get(STATE)
-        if plan is None or not _still_holds(plan, self):
+        if plan is None or not _plan_applies(plan, self):
             return own_forward(self, *args, **kwargs)
         return fused_forward(self, plan, args, kwargs)
 

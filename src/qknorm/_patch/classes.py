@@ -53,12 +53,12 @@ def _subclass(base: Any, forward: Any, methods: Methods) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: int) -> Any:
         if type(self) is not subclass:
             return base.__reduce_ex__(self, protocol)
-        return _revive, (base, methods), self.__getstate__()
+        return _unpickle, (base, methods), self.__getstate__()
 
     attributes = {"__doc__": base.__doc__, "__reduce_ex__": reduce, "_qknorm_base": base}
     subclass = type(base.__name__, (base,), attributes | methods(forward))
     return subclass
 
 
-def _revive(base: Any, methods: Methods) -> nn.Module:
+def _unpickle(base: Any, methods: Methods) -> nn.Module:
     return object.__new__(_subclass(base, base.forward, methods))

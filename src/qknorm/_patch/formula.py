@@ -12,7 +12,7 @@ from .._frontends.torch.tensors import for_input
 from .._op import qk_norm, rms_norm
 from .._spec.settings import Norm
 from .families import EPS_NAMES
-from .replica import Unfusable, agree, failing_as, outcome, random, replica
+from .replica import Unfusable, agree, output_and_gradients, random, replica, unfusable_on_error
 
 _TOLERANCE = 1e-5
 
@@ -53,18 +53,19 @@ def identify(module: nn.Module) -> Formula:
     }
     if eps_name is None or not held <= module._parameters.keys() & {"weight", "bias"}:
         raise Unfusable(unknown)
-    with failing_as(unknown):
+    with unfusable_on_error(unknown):
         twin, eps = replica(module), getattr(module, eps_name)
         weights = dict(twin.named_parameters())
         shape = twin.weight.shape if weights else getattr(twin, "normalized_shape", (16,))
         sizes = torch.tensor([1, 100, eps**0.5 or 1], dtype=torch.float32)  # eps shows in the last
         x = ((random(2, *shape, 3) + 0.5) * sizes).movedim(-1, 1).contiguous().requires_grad_()
         leaves = [x, *weights.values()]
-        expected = outcome(partial(twin.forward, x), leaves)
+        expected = output_and_gradients(partial(twin.forward, x), leaves)
         kinds = ("layer",) if "bias" in weights else ("rms", "layer")
         for kind, offset in product(kinds, (0.0, 1.0)):
             norm = Norm(kind=kind, eps=eps, weight_offset=offset)  # type: ignore[arg-type]
             formula = Formula(norm, eps_name, "weight" in weights, "bias" in weights)
-            if agree(outcome(partial(formula.run, twin, x), leaves), expected, _TOLERANCE):
+            found = output_and_gradients(partial(formula.run, twin, x), leaves)
+            if agree(found, expected, _TOLERANCE):
                 return formula
     raise Unfusable(unknown)

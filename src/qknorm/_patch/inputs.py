@@ -20,7 +20,7 @@ _POSITION_SHAPES = (
 )
 
 
-def calls(layer: Any, rotaries: Sequence[nn.Module]) -> Iterator[dict[str, Any]]:
+def candidate_arguments(layer: Any, rotaries: Sequence[nn.Module]) -> Iterator[dict[str, Any]]:
     """Guesses, of which the layer may refuse some."""
     parameters = inspect.signature(layer.forward).parameters
     projections = {name: m for name, m in layer.named_modules() if is_linear(m)}
@@ -54,7 +54,7 @@ def calls(layer: Any, rotaries: Sequence[nn.Module]) -> Iterator[dict[str, Any]]
 
 
 def _tables(rotary: Any, x: Tensor) -> list[Any]:
-    """The fused step reads half of each table, so only the model's own tables can prove it."""
+    """The fused step reads half of each table, so only the model's own tables can verify it."""
     found = []
     by_type = "layer_type" in inspect.signature(rotary.forward).parameters
     kinds = getattr(rotary, "layer_types", [None]) if by_type else [None]

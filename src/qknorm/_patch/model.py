@@ -8,9 +8,9 @@ from .._util.values import flag, type_name
 from . import attention, classes, probe
 from . import norms as other_norms
 from .families import NORM_NAMES, QUERY_NORM_NAMES
+from .fusion import Plan
 from .replica import Unfusable, sandbox
 from .report import PatchReport
-from .steps import Plan
 
 
 def patch(model: nn.Module, norms: bool) -> PatchReport:
@@ -24,21 +24,21 @@ def patch(model: nn.Module, norms: bool) -> PatchReport:
         )
     unpatch(model)
     report = PatchReport()
-    proven: set[Plan] = set()
+    verified: set[Plan] = set()
     with sandbox():
         for name, layer in layers.items():
             try:
-                plan = probe.prove(layer, probe.rotaries_near(model, name), proven)
+                plan = probe.find_plan(layer, probe.rotaries_near(model, name), verified)
             except Unfusable as reason:
                 report.skipped[name] = str(reason)
             else:
-                proven.add(plan)
+                verified.add(plan)
                 classes.install(layer, attention.methods, plan)
                 report.fused.append(name)
         for name, module in model.named_modules() if norms else ():
             if "RMSNorm" in type(module).__name__ and name.rpartition(".")[2] not in NORM_NAMES:
                 with suppress(Unfusable):
-                    classes.install(module, other_norms.methods, other_norms.prove(module))
+                    classes.install(module, other_norms.methods, other_norms.find_plan(module))
                     report.norms.append(name)
     return report
 

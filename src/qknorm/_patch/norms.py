@@ -5,11 +5,11 @@ from functools import wraps
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .classes import STATE, runs_class_forward
 from .formula import Formula, identify
-from .replica import Unfusable, failing_as, replica
+from .replica import Unfusable, replica, unfusable_on_error
 
 
 class NormPlan(NamedTuple):
@@ -36,15 +36,13 @@ def methods(own_forward: Any) -> dict[str, Any]:
     return {"forward": forward}
 
 
-def prove(module: nn.Module) -> NormPlan:
+def find_plan(module: Any) -> NormPlan:
     if not runs_class_forward(module) or len(inspect.signature(module.forward).parameters) != 1:
         raise Unfusable("its forward was replaced, or takes more than one tensor")
     formula = identify(module)
-    if not formula.has_weight:
-        x = torch.ones(1, 1, *getattr(module, "normalized_shape", (16,)), dtype=torch.bfloat16)
-    else:
-        x = torch.ones(1, 1, *module.get_parameter("weight").shape, dtype=torch.bfloat16)
-    with failing_as("it does not run in bfloat16"):
+    shape = module.weight.shape if formula.has_weight else getattr(module, "normalized_shape", [16])
+    x = torch.ones(1, 1, *shape, dtype=torch.bfloat16)
+    with unfusable_on_error("it does not run in bfloat16"):
         twin = replica(module)
         promotes = twin.forward(x).dtype != x.dtype
         if twin.to(x.dtype).forward(x).dtype != x.dtype:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from . import attention, classes, inputs
+from .deferred import UnfusedWarning
 from .families import ROPE_NAME, ROTATIONS
 from .formula import identify
-from .replica import Unfusable, agree, failing_as, outcome, replica
-from .steps import Plan
-from .waiting import UnfusedWarning
+from .fusion import Plan
+from .replica import Unfusable, agree, output_and_gradients, replica, unfusable_on_error
 
 _TOLERANCE = 1e-4
 
@@ -33,13 +33,13 @@ def rotaries_near(model: nn.Module, name: str) -> list[nn.Module]:
         name = name.rpartition(".")[0]
 
 
-def prove(layer: nn.Module, rotaries: Sequence[nn.Module], likely: Container[Plan]) -> Plan:
+def find_plan(layer: nn.Module, rotaries: Sequence[nn.Module], likely: Container[Plan]) -> Plan:
     """Compare a replica of the whole layer, fused and unfused, in its result and gradients."""
     start = _plan_without_rope(layer)
-    with failing_as("the probe could not run it"):
+    with unfusable_on_error("the probe could not run it"):
         twin = replica(layer)
-        trials = _trials(twin, rotaries)
-        arguments = trials[0][0]
+        examples = _examples(twin, rotaries)
+        arguments = examples[0][0]
         moved = twin.forward(**inputs.at_other_positions(arguments))
         rotates = not agree([moved[0]], [twin.forward(**arguments)[0]], 0.0)
 
@@ -51,8 +51,8 @@ def prove(layer: nn.Module, rotaries: Sequence[nn.Module], likely: Container[Pla
     reasons = []
     for plan in sorted(_with_rope(start), key=lambda p: p not in likely) if rotates else [start]:
         try:
-            with failing_as("its forward does not run fused"):
-                _check(twin, plan, trials)
+            with unfusable_on_error("its forward does not run fused"):
+                _check(twin, plan, examples)
             return plan
         except Unfusable as reason:
             reasons.append(reason)
@@ -64,7 +64,7 @@ def _plan_without_rope(layer: nn.Module) -> Plan:
         raise Unfusable("its forward has been replaced")
     norms = attention.norms_of(layer)
     for name, norm in norms.items():
-        if reason := attention.must_be_called(norm):
+        if reason := attention.why_must_be_called(norm):
             raise Unfusable(f"{name} {reason}")
     formula, *others = {identify(norm) for norm in norms.values()}
     if others:
@@ -80,8 +80,8 @@ def _with_rope(plan: Plan) -> Iterator[Plan]:
         yield replace(plan, norm=norm, rotation=rotation, heads_first=heads_first)
 
 
-Trial = tuple[dict[str, Any], list[Tensor]]
-"""The arguments of a call, and the outcome of the model's own forward on them."""
+Example = tuple[dict[str, Any], list[Tensor]]
+"""The arguments of a call, and the output and gradients of the model's own forward on them."""
 
 
 def _leaves(twin: nn.Module, arguments: dict[str, Any]) -> list[Tensor]:
@@ -89,32 +89,32 @@ def _leaves(twin: nn.Module, arguments: dict[str, Any]) -> list[Tensor]:
     return given + [p for norm in attention.norms_of(twin).values() for p in norm.parameters()]
 
 
-def _trials(twin: nn.Module, rotaries: Sequence[nn.Module]) -> list[Trial]:
+def _examples(twin: nn.Module, rotaries: Sequence[nn.Module]) -> list[Example]:
     """One for each form of table that the layer accepts."""
-    trials, errors, called = [], [], []
+    examples, errors, called = [], [], []
     for norm in attention.norms_of(twin).values():
         norm.register_forward_hook(lambda *_: called.append(True))
-    for arguments in inputs.calls(twin, rotaries):
+    for arguments in inputs.candidate_arguments(twin, rotaries):
+        run = partial(twin.forward, **arguments)
         try:
-            found = outcome(partial(twin.forward, **arguments), _leaves(twin, arguments))
-            trials.append((arguments, found))
+            examples.append((arguments, output_and_gradients(run, _leaves(twin, arguments))))
         except Exception as error:
             errors.append(error)
-    if not trials:
+    if not examples:
         raise errors[0] if errors else Unfusable("the probe could not get its RoPE tables")
     if not called:
         raise Unfusable("it does not call its norms")
-    return trials
+    return examples
 
 
-def _check(twin: Any, plan: Plan, trials: Sequence[Trial]) -> None:
+def _check(twin: Any, plan: Plan, examples: Sequence[Example]) -> None:
     classes.install(twin, attention.methods, plan)
-    for arguments, expected in trials:
+    for arguments, expected in examples:
         run = partial(twin._qknorm_forward, plan, (), arguments)
         try:
             with warnings.catch_warnings(action="error", category=UnfusedWarning):
-                found = outcome(run, _leaves(twin, arguments))
+                found = output_and_gradients(run, _leaves(twin, arguments))
         except UnfusedWarning as warning:
             raise Unfusable(str(warning).partition(": ")[2]) from None
         if not agree(found, expected, _TOLERANCE):
-            raise Unfusable("the fused step gave other results than its own code")
+            raise Unfusable("the fused step gave results that differ from those of its own code")

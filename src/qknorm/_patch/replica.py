@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .classes import FORWARD_SLOTS, STATE
 
-_LEFT_BEHIND = (*FORWARD_SLOTS, STATE, "_hf_hook", "_compiled_call_impl")
+_NOT_COPIED = (*FORWARD_SLOTS, STATE, "_hf_hook", "_compiled_call_impl")
 _RANK = 16
 
 
@@ -39,7 +39,7 @@ def sandbox() -> Iterator[None]:
 
 
 @contextmanager
-def failing_as(reason: str) -> Iterator[None]:
+def unfusable_on_error(reason: str) -> Iterator[None]:
     """A model's code may raise anything on input that it was not written for."""
     try:
         yield
@@ -77,7 +77,7 @@ def replica(module: Any) -> Any:
     twin = object.__new__(type(module))
     nn.Module.__init__(twin)
     state = vars(twin)
-    state |= {k: v for k, v in vars(module).items() if k not in state and k not in _LEFT_BEHIND}
+    state |= {k: v for k, v in vars(module).items() if k not in state and k not in _NOT_COPIED}
     twin.training = False
     if hasattr(state.get("config"), "_attn_implementation"):
         twin.config = copy.copy(twin.config)
@@ -97,7 +97,7 @@ def _buffer_like(buffer: Tensor) -> Tensor:
     return values.to("cpu", dtype, copy=True)
 
 
-def outcome(run: Callable[[], Any], leaves: Sequence[Tensor]) -> list[Tensor]:
+def output_and_gradients(run: Callable[[], Any], leaves: Sequence[Tensor]) -> list[Tensor]:
     """The first thing that `run` returns, and its gradients under a fixed upstream one."""
     result = run()
     y = result if isinstance(result, Tensor) else result[0]

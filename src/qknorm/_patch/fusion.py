@@ -1,6 +1,6 @@
 """What a patched forward calls in place of its norms and its RoPE function.
 
-Whichever of the two comes first returns a `Waiting`, and the second does both in one pass.
+Whichever of the two comes first returns a `DeferredTensor`, and the second does both in one pass.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from .._frontends.torch.tensors import for_input
 from .._op import qk_norm
 from .._spec.settings import Norm, RopeTable
+from .deferred import DeferredOp, DeferredTensor, materialize_all
 from .families import Rotation
 from .formula import Formula
-from .waiting import Debt, Waiting, settled
 
 
 @dataclass(frozen=True)
@@ -37,49 +37,49 @@ class Plan:
     heads_first: bool = False
 
 
-def norm_first(plan: Plan, norm: nn.Module, x: Tensor) -> Waiting:
-    return Waiting(x, Debt(plan, norm), lambda: norm(x))
+def defer_norm(plan: Plan, norm: nn.Module, x: Tensor) -> DeferredTensor:
+    return DeferredTensor(x, DeferredOp(plan, norm), lambda: norm(x))
 
 
-def rope_last(own_rope: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def finish_with_rope(own_rope: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     heads, tables = _heads_and_tables(args, kwargs)
-    reason = "RoPE gets a tensor that is not a norm's result"
-    if all(isinstance(x, Waiting) and x.debt.is_open for x in heads):
-        plan, norms = heads[0].debt.details[0], [x.debt.details[1] for x in heads]
+    reason = "its RoPE function gets a tensor that does not come straight from a norm"
+    if all(isinstance(x, DeferredTensor) and x.op.pending for x in heads):
+        plan, norms = heads[0].op.inputs[0], [x.op.inputs[1] for x in heads]
         try:
             results = _fused(plan, [x.x for x in heads], norms, tables)
             return results if len(heads) == 2 else results[0]
         except (ValueError, TypeError) as error:
             reason = str(error)
-    args, kwargs = settled((args, kwargs), reason)
+    args, kwargs = materialize_all((args, kwargs), reason)
     return own_rope(*args, **kwargs)
 
 
-def rope_first(own_rope: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def defer_rope(own_rope: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     heads, tables = _heads_and_tables(args, kwargs)
     if len(heads) == 1:
-        return Waiting(heads[0], Debt(*tables), partial(own_rope, *args, **kwargs))
+        return DeferredTensor(heads[0], DeferredOp(*tables), partial(own_rope, *args, **kwargs))
     return (
-        Waiting(heads[0], Debt(*tables), lambda: own_rope(*args, **kwargs)[0]),
-        Waiting(heads[1], Debt(*tables), lambda: own_rope(*args, **kwargs)[1]),
+        DeferredTensor(heads[0], DeferredOp(*tables), lambda: own_rope(*args, **kwargs)[0]),
+        DeferredTensor(heads[1], DeferredOp(*tables), lambda: own_rope(*args, **kwargs)[1]),
     )
 
 
-def norm_last(plan: Plan, norm: nn.Module, x: Tensor | Waiting) -> Tensor:
-    if isinstance(x, Waiting):
-        reason = ""
-        if x.debt.is_open:
+def finish_with_norm(plan: Plan, norm: nn.Module, x: Tensor | DeferredTensor) -> Tensor:
+    if isinstance(x, DeferredTensor):
+        reason = ""  # no warning is given for an op that has already run
+        if x.op.pending:
             try:
-                return _fused(plan, [x.x], [norm], x.debt.details)[0]
+                return _fused(plan, [x.x], [norm], x.op.inputs)[0]
             except (ValueError, TypeError) as error:
                 reason = str(error)
-        x = x.settle(reason)
+        x = x.materialize(reason)
     return plan.formula.run(norm, x)
 
 
 def _heads_and_tables(args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], list[Tensor]]:
     """Families call `(q, k, cos, sin)`, `(x, cos, sin)` or `(q, k, table)`, with options after."""
-    arrays = [x for x in (*args, *kwargs.values()) if isinstance(x, (Tensor, Waiting))]
+    arrays = [x for x in (*args, *kwargs.values()) if isinstance(x, (Tensor, DeferredTensor))]
     count = 2 if arrays[1].ndim == arrays[0].ndim else 1
     return arrays[:count], arrays[count:]  # type: ignore[return-value]
 
