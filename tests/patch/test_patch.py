@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import functools
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -57,6 +59,47 @@ def test_another_instance_is_untouched_and_unpatch_restores_the_first(model):
         qknorm.unpatch(model)
         assert [(type(m), set(vars(m))) for m in model.modules()] == before
         assert largest_error(outcome(model), expected) == 0
+
+
+def test_the_familys_module_is_untouched_and_an_unpatched_model_still_pickles(model):
+    other, before = copy.deepcopy(model), dict(vars(gemma3))
+    assert qknorm.patch(model).fused == LAYERS
+    model(token_ids())
+    assert vars(gemma3) == before
+    assert not [name for name in vars(gemma3) if "qknorm" in name]
+    assert largest_error(outcome(pickle.loads(pickle.dumps(other))), outcome(other)) == 0
+
+
+def test_a_norm_is_its_module_in_another_thread_and_after_a_failed_call(model):
+    layer, seen = model.get_submodule(LAYERS[0]), []
+    norm = layer.q_norm
+
+    def look_and_fail(*_):
+        with ThreadPoolExecutor(1) as pool:
+            seen.extend([pool.submit(lambda: layer.q_norm).result(), layer.q_norm.weight])
+        raise KeyboardInterrupt
+
+    layer.k_proj.register_forward_hook(look_and_fail)
+    assert qknorm.patch(model).fused == LAYERS
+    with pytest.raises(KeyboardInterrupt):
+        model(token_ids())
+    assert seen[0] is norm and seen[1] is norm.weight and layer.q_norm is norm
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_later_monkey_patch_of_the_attention_function_counts(model, monkeypatch, compiled):
+    model.set_attn_implementation("eager")
+    own, attend = copy.deepcopy(model), gemma3.eager_attention_forward
+    assert qknorm.patch(model).fused == LAYERS
+    before = outcome(model)
+    monkeypatch.setattr(
+        gemma3, "eager_attention_forward", lambda m, q, *a, **k: attend(m, -q, *a, **k)
+    )
+    if compiled:
+        torch.compiler.reset()
+        model.get_submodule(LAYERS[0]).compile(fullgraph=True, backend="eager")
+    assert largest_error(outcome(own), before) > 0.01
+    assert largest_error(outcome(model), outcome(own)) <= 1e-4
 
 
 def test_names_objects_and_values_of_parameters_stay(model):

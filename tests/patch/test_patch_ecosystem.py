@@ -304,6 +304,34 @@ def test_torch_compile_makes_one_graph_with_the_fused_op_for_any_length(name):
     assert any(node.args[7] is not None for node in calls)  # one has a RoPE table
 
 
+def test_torch_compile_makes_one_graph_with_gradient_checkpointing():
+    model = build("olmo2", num_hidden_layers=1)
+    inputs = {"input_ids": token_ids(), "use_cache": False}
+    expected = outcome(model, **inputs)
+    assert qknorm.patch(model).fused == LAYERS[:1]
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    torch.compiler.reset()
+    model.train().compile(fullgraph=True, backend="aot_eager")
+    assert largest_error(outcome(model, **inputs), expected) <= 1e-4
+
+
+def test_a_graph_break_inside_a_layer_keeps_patched_and_unpatched_code_apart():
+    own = build("olmo2", num_hidden_layers=1)
+    own.model.layers[0].self_attn.v_proj.register_forward_hook(
+        torch.compiler.disable(lambda *_: None)
+    )
+    model, expected = copy.deepcopy(own), outcome(own)
+    assert qknorm.patch(model, norms=False).fused == LAYERS[:1]
+    torch.compiler.reset()
+    for each in (model, own):
+        each.model.layers[0].self_attn.compile(backend="eager")
+    assert 0 < largest_error(outcome(model), expected) <= 1e-4
+    assert largest_error(outcome(own), expected) == 0
+    with HOOKS["forward"](model.get_submodule(LAYERS[0]).k_norm):
+        assert largest_error(outcome(model), expected) > 0.01
+    assert 0 < largest_error(outcome(model), expected) <= 1e-4
+
+
 @pytest.fixture
 def process_group():
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)

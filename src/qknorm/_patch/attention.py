@@ -6,13 +6,13 @@ from functools import partial, wraps
 from typing import Any
 
 from torch import nn
+from torch.compiler import assume_constant_result
 from torch.nn.modules import module as every_module
 
-from . import fusion
 from .classes import STATE, runs_class_forward
 from .families import NORM_NAMES, QUERY_NORM_NAMES, ROPE_NAME, TABLES_ARGUMENT
-from .fusion import Plan
-from .rewrite import renamed
+from .fusion import FusedNorm, Plan, fused_rope, this_thread
+from .rebind import can_rebind, with_globals
 
 
 def norms_of(layer: nn.Module) -> dict[str, nn.Module]:
@@ -56,51 +56,59 @@ def _plan_applies(plan: Plan, layer: nn.Module) -> bool:
 
 
 def methods(own_forward: Any) -> dict[str, Any]:
-    """`forward`, `_qknorm_forward` (which it calls while the plan holds), and the norms' steps."""
-    inner = inspect.unwrap(own_forward)
-    used = inner.__code__.co_names if inspect.isfunction(inner) else ()
-    attributes: dict[str, Any] = {}
-
-    def norm_names(step: Callable[..., Any]) -> dict[str, str]:
-        names = {name: f"_qknorm_{step.__name__}_{name}" for name in used if name in NORM_NAMES}
-        attributes.update({new: _norm_method(step, name) for name, new in names.items()})
-        return names
-
-    def calling(norm_step: Callable[..., Any], rope_step: Callable[..., Any] | None) -> Any:
-        names = norm_names(norm_step)
-        for name in used:
-            if rope_step and ROPE_NAME.search(name) and callable(inner.__globals__.get(name)):
-                # A new private name in the model's file, which only this copy looks up. A copy of
-                # the file's globals would go stale, and torch.compile cannot follow one.
-                names[name] = f"_qknorm_{rope_step.__name__}_{name}"
-                inner.__globals__[names[name]] = partial(rope_step, inner.__globals__[name])
-        # A norm that follows RoPE has nothing to wait for. T5Gemma 2's cross keys are such.
-        return renamed(own_forward, names, norm_names(fusion.finish_with_norm))
-
-    norm_then_rope = calling(fusion.defer_norm, fusion.finish_with_rope)
-    rope_then_norm = calling(fusion.finish_with_norm, fusion.defer_rope)
-    norm_alone = calling(fusion.finish_with_norm, None)
+    """`forward`, `_qknorm_forward` (which takes the plan to follow), and the norms' stand-ins."""
+    with_fused_rope = _with_fused_rope(own_forward)
     arguments = list(inspect.signature(own_forward).parameters)[1:]
     place = arguments.index(TABLES_ARGUMENT) if TABLES_ARGUMENT in arguments else None
 
-    def fused_forward(self: nn.Module, plan: Plan, args: Any, kwargs: Any) -> Any:
-        # Some models turn RoPE off for a layer by giving it no tables.
-        if plan.rotation is None or (
-            place is not None
+    def planned_forward(self: nn.Module, plan: Plan | None, args: Any, kwargs: Any) -> Any:
+        if plan is None:
+            order, run = None, own_forward
+        elif plan.rotation is None or (
+            place is not None  # some models turn RoPE off for a layer by giving it no tables
             and (args[place] if place < len(args) else kwargs.get(TABLES_ARGUMENT)) is None
         ):
-            return norm_alone(self, *args, **kwargs)
-        return (rope_then_norm if plan.norm.after_rope else norm_then_rope)(self, *args, **kwargs)
+            order, run = "norm alone", own_forward
+        else:
+            order, run = "rope first" if plan.norm.after_rope else "norm first", with_fused_rope
+        outer, this_thread.order = this_thread.order, order
+        try:
+            return run(self, *args, **kwargs)
+        finally:
+            this_thread.order = outer
 
     @wraps(own_forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         plan = self.__dict__.get(STATE)
-        if plan is None or not _plan_applies(plan, self):
-            return own_forward(self, *args, **kwargs)
-        return fused_forward(self, plan, args, kwargs)
+        applies = plan is not None and _plan_applies(plan, self)
+        return planned_forward(self, plan if applies else None, args, kwargs)
 
-    return attributes | {"forward": forward, "_qknorm_forward": fused_forward}
+    return {"forward": forward, "_qknorm_forward": planned_forward, "__getattr__": _getattr}
 
 
-def _norm_method(step: Callable[..., Any], name: str) -> Callable[..., Any]:
-    return lambda self, x: step(self._qknorm, self._modules[name], x)
+def _getattr(self: Any, name: str) -> Any:
+    found = type(self)._qknorm_base.__getattr__(self, name)
+    if name in NORM_NAMES and this_thread.order and found is not None and STATE in self.__dict__:
+        return FusedNorm(self._qknorm, found)
+    return found
+
+
+def _with_fused_rope(own_forward: Any) -> Callable[..., Any]:
+    if not can_rebind(own_forward):
+        return own_forward
+    inner = inspect.unwrap(own_forward)
+    own, used = inner.__globals__, inspect.getclosurevars(inner).globals
+    ropes = [name for name in used if ROPE_NAME.search(name) and callable(own[name])]
+    namespace = own | {name: partial(fused_rope, own[name]) for name in ropes}
+    namespace.pop("__name__", None)  # torch.compile would read the module of that name instead
+    copy = with_globals(own_forward, namespace)
+
+    @assume_constant_result  # so that torch.compile runs it while tracing
+    def follow_monkey_patches() -> None:
+        namespace.update({name: own[name] for name in used if name not in ropes})
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        follow_monkey_patches()
+        return copy(*args, **kwargs)
+
+    return forward

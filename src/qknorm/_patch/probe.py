@@ -15,6 +15,7 @@ from .deferred import UnfusedWarning
 from .families import ROPE_NAME, ROTATIONS
 from .formula import identify
 from .fusion import Plan
+from .rebind import can_rebind
 from .replica import Unfusable, agree, output_and_gradients, replica, unfusable_on_error
 
 _TOLERANCE = 1e-4
@@ -44,7 +45,7 @@ def find_plan(layer: nn.Module, rotaries: Sequence[nn.Module], likely: Container
         rotates = not agree([moved[0]], [twin.forward(**arguments)[0]], 0.0)
 
     def refuse(*_: object) -> None:
-        raise Unfusable("it calls its norms outside its own forward")
+        raise Unfusable("it calls a norm other than through the attribute that holds it")
 
     for norm in attention.norms_of(twin).values():
         norm.register_forward_pre_hook(refuse)
@@ -62,6 +63,8 @@ def find_plan(layer: nn.Module, rotaries: Sequence[nn.Module], likely: Container
 def _plan_without_rope(layer: nn.Module) -> Plan:
     if not classes.runs_class_forward(layer):
         raise Unfusable("its forward has been replaced")
+    if not can_rebind(type(layer).forward):
+        raise Unfusable("its forward is hidden inside a decorator")
     norms = attention.norms_of(layer)
     for name, norm in norms.items():
         if reason := attention.why_must_be_called(norm):
