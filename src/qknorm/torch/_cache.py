@@ -1,4 +1,4 @@
-"""The keys and values of earlier tokens."""
+"""The keys and values of earlier tokens. Users hold a `Cache`, so it has no methods to call."""
 
 import torch
 from torch import Tensor
@@ -23,31 +23,53 @@ class Cache:
         self._segment = torch.zeros_like(self._order)
         self._unmasked = True  # no call so far had a mask or segments
 
-    def _last_segment(self) -> Tensor:
-        """`[B, 1]`: that of each row's latest real token."""
-        return self._segment.gather(1, self._order.argmax(1, keepdim=True))
 
-    def _free_slots(self, tokens: int) -> Tensor | None:
-        """Where the next keys go, unless that would overwrite keys that they must see."""
-        slots = self.key.shape[1]
-        if tokens != 1 and self.length + tokens > slots:
-            return None
-        return self.key.narrow(1, self.length % slots, tokens)
+def _stores(cache: Cache) -> tuple[Tensor, ...]:
+    return cache.key, cache.value, cache._order, cache._segment
 
-    def _held(self) -> list[Tensor]:
-        """Key, value, order and segment of the slots in use."""
-        return [x[:, : self.length] for x in (self.key, self.value, self._order, self._segment)]
 
-    def _append(self, k: Tensor | None, v: Tensor, keys: Tokens) -> None:
-        """`k` is None if it is already in its slots."""
-        slots, tokens = self.key.shape[1], v.shape[1]
-        done = max(0, tokens - slots)
-        while done < tokens:  # twice, if the ring wraps
-            start = (self.length + done) % slots
-            n = min(tokens - done, slots - start)
-            stores = (self.key, self.value, self._order, self._segment)
-            for store, new in zip(stores, (k, v, *keys), strict=True):
-                if new is not None:
-                    store.narrow(1, start, n).copy_(new.detach().narrow(1, done, n))
-            done += n
-        self.length += tokens
+def is_unmasked(cache: Cache | None) -> bool:
+    return cache is None or cache._unmasked
+
+
+def last_segment(cache: Cache) -> Tensor:
+    """`[B, 1]`: that of each row's latest real token."""
+    return cache._segment.gather(1, cache._order.argmax(1, keepdim=True))
+
+
+def free_slots(cache: Cache, k: Tensor) -> Tensor | None:
+    """Where the kernel can write `k`, unless it needs a cast or would overwrite keys in sight."""
+    slots, tokens = cache.key.shape[1], k.shape[1]
+    if cache.key.dtype != k.dtype or (tokens != 1 and cache.length + tokens > slots):
+        return None
+    return cache.key.narrow(1, cache.length % slots, tokens)
+
+
+def held(cache: Cache) -> tuple[Tensor, Tensor, Tokens]:
+    """The keys, values and tokens of the slots in use."""
+    k, v, *tokens = (x[:, : cache.length] for x in _stores(cache))
+    return k, v, Tokens(*tokens)
+
+
+def with_past(cache: Cache, k: Tensor, v: Tensor, keys: Tokens) -> tuple[Tensor, Tensor, Tokens]:
+    """The cache's keys and values followed by the new ones."""
+    k, v, *tokens = (
+        torch.cat([old[:, : cache.length].to(new.dtype), new.expand(len(old), *new.shape[1:])], 1)
+        for old, new in zip(_stores(cache), (k, v, *keys), strict=True)
+    )
+    return k, v, Tokens(*tokens)
+
+
+def append(cache: Cache, k: Tensor | None, v: Tensor, keys: Tokens, unmasked: bool) -> None:
+    """`k` is None if it is already in its slots."""
+    slots, tokens = cache.key.shape[1], v.shape[1]
+    done = max(0, tokens - slots)
+    while done < tokens:  # twice, if the ring wraps
+        start = (cache.length + done) % slots
+        n = min(tokens - done, slots - start)
+        for store, new in zip(_stores(cache), (k, v, *keys), strict=True):
+            if new is not None:
+                store.narrow(1, start, n).copy_(new.detach().narrow(1, done, n))
+        done += n
+    cache.length += tokens
+    cache._unmasked = unmasked

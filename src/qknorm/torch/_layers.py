@@ -10,6 +10,7 @@ from .._frontends.torch import tensors
 from .._layers.arguments import cache_shape, can_overfill, check_cache, check_inputs, check_room
 from .._layers.visibility import HIDDEN, Tokens
 from .._spec.settings import LayerConfig, check_config
+from . import _cache
 from ._cache import Cache
 from ._core import Core
 from ._norms import RMSNorm, WithQKNorm
@@ -66,38 +67,26 @@ class Attention(WithQKNorm):
             if can_overfill(config, cache.key.shape[1]):
                 check_room(cache.key.shape[1], cache.length, x.shape[1])
         queries, keys = _tokens(x, mask, segment_ids, cache)
-        unmasked = mask is None and segment_ids is None and (cache is None or cache._unmasked)
+        unmasked = mask is None and segment_ids is None and _cache.is_unmasked(cache)
 
         # Padding may hold anything, and a weight of zero would not stop a NaN.
         real = x if mask is None else x.masked_fill(mask[..., None] == 0, 0)
         q = self.q_proj(x).unflatten(-1, (-1, config.head_dim))
         k = self.k_proj(real).unflatten(-1, (-1, config.head_dim))
         v = _local(self.v_proj(real)).unflatten(-1, (-1, config.head_dim))
+        in_place = self._share is config and not torch.is_grad_enabled()
         if cache is None:
             q, k = map(_local, self._qk_norm(q, k, positions))
-        else:
-            q, k, v, keys = self._through_cache(cache, q, k, v, positions, keys)
-            cache._unmasked = unmasked
-        return self.o_proj(self.core(q, k, v, queries, keys, unmasked).flatten(2))
-
-    def _through_cache(
-        self, cache: Cache, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, keys: Tokens
-    ) -> tuple[Tensor, Tensor, Tensor, Tokens]:
-        """The finished queries, and all the keys and values that they may see."""
-        slots = cache._free_slots(k.shape[1])
-        whole = self._share is self.config
-        if whole and slots is not None and slots.dtype == k.dtype and not torch.is_grad_enabled():
+        elif in_place and (slots := _cache.free_slots(cache, k)) is not None:
             q, _ = self._qk_norm(q, k, positions, out=(torch.empty_like(q), slots))
-            cache._append(None, v, keys)
-            seen = cache._held()
+            _cache.append(cache, None, v, keys, unmasked)
+            k, v, keys = _cache.held(cache)
         else:
             q, k = map(_local, self._qk_norm(q, k, positions))
-            seen = [
-                torch.cat([old.to(new.dtype), new.expand(len(old), *new.shape[1:])], 1)
-                for old, new in zip(cache._held(), (k, v, *keys), strict=True)
-            ]
-            cache._append(k, v, keys)
-        return q, seen[0], seen[1], Tokens(*seen[2:])
+            seen = _cache.with_past(cache, k, v, keys)
+            _cache.append(cache, k, v, keys, unmasked)
+            k, v, keys = seen
+        return self.o_proj(self.core(q, k, v, queries, keys, unmasked).flatten(2))
 
 
 def _local(x: Any) -> Tensor:
@@ -112,10 +101,10 @@ def _tokens(
     order = torch.arange(start, start + x.shape[1], device=x.device)[None]
     if segment_ids is not None:
         segment = segment_ids.long()
-    elif cache is None or cache._unmasked:
+    elif cache is None or _cache.is_unmasked(cache):
         segment = torch.zeros_like(order)
     else:
-        segment = cache._last_segment().expand(-1, x.shape[1])
+        segment = _cache.last_segment(cache).expand(-1, x.shape[1])
     shown = order if mask is None else torch.where(mask == 0, HIDDEN, order)
     return Tokens(order, segment), Tokens(shown, segment)
 

@@ -24,9 +24,6 @@ class Weight(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.weight.shape[0]}, offset={self.offset}"
 
-    def for_input(self, x: Tensor) -> Tensor:
-        return for_input(self.weight, x)
-
 
 class RMSNorm(Weight):
     def __init__(self, config: LayerConfig) -> None:
@@ -34,7 +31,7 @@ class RMSNorm(Weight):
         self.eps = config.block_eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.for_input(x), eps=self.eps)
+        return rms_norm(x, for_input(self.weight, x), eps=self.eps)
 
 
 class WithQKNorm(nn.Module):
@@ -62,8 +59,8 @@ class WithQKNorm(nn.Module):
         return qk_norm(
             q,
             k,
-            None if q_norm is None else q_norm.for_input(q),
-            None if k_norm is None or k is None else k_norm.for_input(k),
+            None if q_norm is None else for_input(q_norm.weight, q),
+            None if k_norm is None or k is None else for_input(k_norm.weight, k),
             rope=config.rope,
             positions=None if config.rope is None else positions,
             query_scale=config.query_scale,
