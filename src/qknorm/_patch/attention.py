@@ -1,18 +1,16 @@
 """The subclass for an attention layer: the model's own forward, calling the fused steps."""
 
 import inspect
-from collections.abc import Callable
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 from torch import nn
-from torch.compiler import assume_constant_result
 from torch.nn.modules import module as every_module
 
 from .classes import STATE, runs_class_forward
 from .families import NORM_NAMES, QUERY_NORM_NAMES, ROPE_NAME, TABLES_ARGUMENT
 from .fusion import FusedNorm, Plan, fused_rope, this_thread
-from .rebind import can_rebind, with_globals
+from .rebind import rebound
 
 
 def norms_of(layer: nn.Module) -> dict[str, nn.Module]:
@@ -47,17 +45,15 @@ def why_must_be_called(norm: nn.Module) -> str | None:
 
 def _plan_applies(plan: Plan, layer: nn.Module) -> bool:
     for name, cls in plan.norm_classes:
-        norm = layer._modules.get(name)
-        if norm is None or type(norm) is not cls:
-            return False
-        if why_must_be_called(norm) or not plan.formula.has_eps_of(norm):
+        norm: Any = layer._modules.get(name)
+        if type(norm) is not cls or why_must_be_called(norm) or not plan.formula.has_eps_of(norm):
             return False
     return True
 
 
 def methods(own_forward: Any) -> dict[str, Any]:
     """`forward`, `_qknorm_forward` (which takes the plan to follow), and the norms' stand-ins."""
-    with_fused_rope = _with_fused_rope(own_forward)
+    with_fused_rope = rebound(own_forward, ROPE_NAME, fused_rope)
     arguments = list(inspect.signature(own_forward).parameters)[1:]
     place = arguments.index(TABLES_ARGUMENT) if TABLES_ARGUMENT in arguments else None
 
@@ -91,24 +87,3 @@ def _getattr(self: Any, name: str) -> Any:
     if name in NORM_NAMES and this_thread.order and found is not None and STATE in self.__dict__:
         return FusedNorm(self._qknorm, found)
     return found
-
-
-def _with_fused_rope(own_forward: Any) -> Callable[..., Any]:
-    if not can_rebind(own_forward):
-        return own_forward
-    inner = inspect.unwrap(own_forward)
-    own, used = inner.__globals__, inspect.getclosurevars(inner).globals
-    ropes = [name for name in used if ROPE_NAME.search(name) and callable(own[name])]
-    namespace = own | {name: partial(fused_rope, own[name]) for name in ropes}
-    namespace.pop("__name__", None)  # torch.compile would read the module of that name instead
-    copy = with_globals(own_forward, namespace)
-
-    @assume_constant_result  # so that torch.compile runs it while tracing
-    def follow_monkey_patches() -> None:
-        namespace.update({name: own[name] for name in used if name not in ropes})
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        follow_monkey_patches()
-        return copy(*args, **kwargs)
-
-    return forward

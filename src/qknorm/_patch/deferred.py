@@ -5,9 +5,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torch import Size, Tensor
+from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map_only
+
+_BETWEEN = "its forward has `{}` between the norm and RoPE"
 
 
 class UnfusedWarning(RuntimeWarning):
@@ -18,29 +20,19 @@ class DeferredOp:
     """The norm or rotation still to be applied. Every view of a deferred tensor shares it."""
 
     def __init__(self, *inputs: Any) -> None:
-        self.inputs = inputs
-        self.pending = True
+        self.inputs, self.pending = inputs, True
 
 
 class DeferredTensor:
     """Follows changes of shape. Used in any other way, it runs the model's own code after all."""
 
     def __init__(self, x: Tensor, op: DeferredOp, compute: Callable[[], Tensor]) -> None:
-        self.x = x
-        self.op = op
-        self.compute = compute
+        self.x, self.op, self.compute = x, op, compute
+        self.ndim, self.shape = x.ndim, x.shape
         self.value: Tensor | None = None
 
-    @property
-    def ndim(self) -> int:
-        return self.x.ndim
-
-    @property
-    def shape(self) -> Size:
-        return self.x.shape
-
     def _map(self, change: Callable[[Tensor], Tensor]) -> "DeferredTensor":
-        return DeferredTensor(change(self.x), self.op, lambda: change(self._evaluate()))
+        return DeferredTensor(change(self.x), self.op, lambda: change(self.evaluate()))
 
     def reshape(self, *shape: Any) -> "DeferredTensor":
         return self._map(lambda x: x.reshape(*shape))
@@ -53,7 +45,7 @@ class DeferredTensor:
     def to(self, target: Any) -> "DeferredTensor":
         return self._map(lambda x: x.to(target))
 
-    def _evaluate(self) -> Tensor:
+    def evaluate(self) -> Tensor:
         if self.value is None:
             self.op.pending = False
             self.value = self.compute()
@@ -62,16 +54,16 @@ class DeferredTensor:
     def materialize(self, reason: str) -> Tensor:
         if self.op.pending and not is_compiling():
             warnings.warn(f"qknorm ran a layer unfused: {reason}", UnfusedWarning, stacklevel=1)
-        return self._evaluate()
+        return self.evaluate()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self.materialize(_between(name)), name)
+        return getattr(self.materialize(_BETWEEN.format(name)), name)
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = materialize_all((args, kwargs or {}), _between(function.__name__))
+        args, kwargs = materialize_all((args, kwargs or {}), _BETWEEN.format(function.__name__))
         return function(*args, **kwargs)
 
 
@@ -79,12 +71,8 @@ def materialize_all(values: Any, reason: str) -> Any:
     return tree_map_only(DeferredTensor, lambda x: x.materialize(reason), values)
 
 
-def _between(operation: str) -> str:
-    return f"its forward has `{operation}` between the norm and RoPE"
-
-
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
-    function, reason = getattr(operator, name), _between(name)
+    function, reason = getattr(operator, name), _BETWEEN.format(name)
     return lambda *args: function(*materialize_all(args[::-1] if reflected else args, reason))
 
 

@@ -47,10 +47,8 @@ def identify(module: nn.Module) -> Formula:
     unknown = f"{type(module).__name__} is no RMSNorm or LayerNorm that qknorm computes"
     eps_name = next((name for name in EPS_NAMES if getattr(module, name, None) is not None), None)
     # Anything else that it holds could be neutral today, and count once it is trained or loaded.
-    held = {*module._parameters, *module._modules}
-    held |= {
-        k for k, v in (vars(module) | module._buffers).items() if torch.is_tensor(v) and v.ndim
-    }
+    held = {k for k, v in (vars(module) | module._buffers).items() if torch.is_tensor(v) and v.ndim}
+    held |= {*module._parameters, *module._modules}
     if eps_name is None or not held <= module._parameters.keys() & {"weight", "bias"}:
         raise Unfusable(unknown)
     with unfusable_on_error(unknown):

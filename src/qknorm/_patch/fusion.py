@@ -21,21 +21,13 @@ from .formula import Formula
 
 @dataclass(frozen=True)
 class Plan:
-    """How one attention layer is fused.
+    """How one attention layer is fused."""
 
-    Attributes:
-        norm_classes: The name and class of each of its norms.
-        formula: What each of them computes.
-        norm: The same, as it acts on the heads that RoPE sees.
-        rotation: `None` for a layer without RoPE.
-        heads_first: Whether RoPE sees `[B, H, T, d]`, not `[B, T, H, d]`.
-    """
-
-    norm_classes: tuple[tuple[str, type[nn.Module]], ...]
-    formula: Formula
-    norm: Norm
-    rotation: Rotation | None = None
-    heads_first: bool = False
+    norm_classes: tuple[tuple[str, type[nn.Module]], ...]  # the name and class of each of its norms
+    formula: Formula  # what each of them computes
+    norm: Norm  # the same, as it acts on the heads that RoPE sees
+    rotation: Rotation | None = None  # None for a layer without RoPE
+    heads_first: bool = False  # whether RoPE sees [B, H, T, d], not [B, T, H, d]
 
 
 class _ThreadState(threading.local):
@@ -61,15 +53,12 @@ class FusedNorm:
         plan, norm = self._plan, self._module
         if this_thread.order == "norm first":
             return DeferredTensor(x, DeferredOp(plan, norm), lambda: norm(x))
-        if isinstance(x, DeferredTensor):
-            reason = ""  # no warning is given for an op that has already run
-            if x.op.pending:
-                try:
-                    return _fused(plan, [x.x], [norm], x.op.inputs)[0]
-                except (ValueError, TypeError) as error:
-                    reason = str(error)
-            x = x.materialize(reason)
-        return plan.formula.run(norm, x)
+        if isinstance(x, DeferredTensor) and x.op.pending:
+            try:
+                return _fused(plan, [x.x], [norm], x.op.inputs)[0]
+            except (ValueError, TypeError) as error:
+                x = x.materialize(str(error))
+        return plan.formula.run(norm, x.evaluate() if isinstance(x, DeferredTensor) else x)
 
 
 def fused_rope(own_rope: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

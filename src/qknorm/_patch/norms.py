@@ -22,11 +22,8 @@ def methods(own_forward: Any) -> dict[str, Any]:
     def forward(self: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
         plan = self.__dict__.get(STATE)
         # A permuted input gives a permuted result in PyTorch, which a later `view` may count on.
-        if (
-            plan is None
-            or kwargs
-            or not (args[0].is_contiguous() and plan.formula.has_eps_of(self))
-        ):
+        plain = not kwargs and args[0].is_contiguous()
+        if plan is None or not plain or not plan.formula.has_eps_of(self):
             return own_forward(self, *args, **kwargs)
         (x,) = args
         if plan.promotes and x.dtype != self.weight.dtype:

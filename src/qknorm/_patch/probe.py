@@ -25,9 +25,7 @@ def rotaries_near(model: nn.Module, name: str) -> list[nn.Module]:
     """The modules that may make a layer's tables: those of the nearest ancestor that has any."""
     while True:
         children = list(model.get_submodule(name).children())
-        children += [
-            m for held in children if isinstance(held, nn.ModuleDict) for m in held.values()
-        ]
+        children += [m for c in children if isinstance(c, nn.ModuleDict) for m in c.values()]
         found = [child for child in children if ROPE_NAME.search(type(child).__name__)]
         if found or not name:
             return found
@@ -83,8 +81,7 @@ def _with_rope(plan: Plan) -> Iterator[Plan]:
         yield replace(plan, norm=norm, rotation=rotation, heads_first=heads_first)
 
 
-Example = tuple[dict[str, Any], list[Tensor]]
-"""The arguments of a call, and the output and gradients of the model's own forward on them."""
+Example = tuple[dict[str, Any], list[Tensor]]  # arguments, and the unfused output and gradients
 
 
 def _leaves(twin: nn.Module, arguments: dict[str, Any]) -> list[Tensor]:
