@@ -12,15 +12,12 @@ from collections import Counter
 from pathlib import Path
 
 import transformers
+from patch_models import all_fused, build, inputs_for, largest_error, outcome
 
 import qknorm
 from qknorm._patch.families import QUERY_NORM_NAMES
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT / "tests" / "support"))
-
-from patch_models import all_fused, build, inputs_for, largest_error, outcome  # noqa: E402
-
 TOLERANCE = 1e-4
 START, END = "<!-- census -->", "<!-- end of census -->"
 
@@ -65,7 +62,8 @@ def table(results: dict[str, tuple[str, str]]) -> str:
     groups: dict[tuple[str, str], list[str]] = {}
     for family, (verdict, remark) in results.items():
         explained = verdict in ("partly fused", "left alone")
-        groups.setdefault((verdict, remark if explained else ""), []).append(family)
+        why = re.sub(r" \(\w+: .*", "", remark)  # a quoted exception is for the terminal
+        groups.setdefault((verdict, why if explained else ""), []).append(family)
     order = ["fused", "partly fused", "left alone", "not built", "WRONG"]
     lines = [
         f"With transformers {transformers.__version__}, of {len(results)} families:",

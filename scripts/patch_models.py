@@ -1,4 +1,7 @@
-"""Small random transformers models of any family, and comparing one patched and unpatched."""
+"""Small random transformers models of any family, and comparing one patched and unpatched.
+
+The census and the tests share these.
+"""
 
 import copy
 import importlib
@@ -85,7 +88,7 @@ _INDEXER |= {"indexer_kv_heads": 1, "indexer_budget": 8, "indexer_compress_ratio
 
 # What a family's config needs besides. "model" names its class and "inputs" makes its arguments,
 # where the usual ones will not do.
-RECIPES = {
+FAMILY_OPTIONS = {
     "chameleon": {
         "model": "ChameleonForConditionalGeneration",
         "vocabulary_map": {"<image>": IMAGE_TOKEN},
@@ -186,7 +189,7 @@ def build(name="gemma3", seed=0, **options):
     """In evaluation mode, with norm weights that are far from neutral."""
     family = name.split()[0]
     module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-    options = RECIPES.get(name, {}) | options
+    options = FAMILY_OPTIONS.get(name, {}) | options
     options.pop("inputs", None)
     cls = _model_class(module, options.pop("model", None))
     config = small_config(cls.config_class, options)
@@ -210,7 +213,8 @@ def token_ids(seed=0):
 
 
 def inputs_for(name, model):
-    return RECIPES.get(name, {}).get("inputs", lambda _: {"input_ids": token_ids()})(model)
+    make = FAMILY_OPTIONS.get(name, {}).get("inputs")
+    return make(model) if make else {"input_ids": token_ids()}
 
 
 def outcome(model, **inputs):
