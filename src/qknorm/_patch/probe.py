@@ -61,7 +61,7 @@ def find_plan(layer: nn.Module, rotaries: Sequence[nn.Module], likely: Container
 def _plan_without_rope(layer: nn.Module) -> Plan:
     if not classes.runs_class_forward(layer):
         raise Unfusable("its forward has been replaced")
-    if not can_rebind(type(layer).forward):
+    if not can_rebind(getattr(layer, "_qknorm_base", type(layer)).forward):
         raise Unfusable("its forward is hidden inside a decorator")
     norms = attention.norms_of(layer)
     for name, norm in norms.items():
