@@ -7,7 +7,7 @@ import pytest
 import torch
 from backends import DTYPES
 from cases import random_call, same_bits
-from layer_cases import assert_close, random_params, small_config
+from layer_cases import assert_close, block_by_the_book, random_params, small_config
 from oracle import check_forward
 
 import qknorm
@@ -55,6 +55,13 @@ def test_conversion_loses_nothing_either_way(config, kind, dtype):
     assert all(x.is_contiguous() for x in back.values())  # as safetensors needs
 
 
+def test_conversion_gives_each_norm_its_official_name():
+    """A round trip would not notice the two being swapped both ways."""
+    state = {"q_norm.weight": torch.full((8,), 1.0), "k_norm.weight": torch.full((8,), 2.0)}
+    found = jax.tree.map(np.ndarray.tolist, params_from_torch(state, small_config()))
+    assert found == {"_query_norm": {"scale": [1.0] * 8}, "_key_norm": {"scale": [2.0] * 8}}
+
+
 def test_conversion_names_what_does_not_fit():
     config = small_config()
     state, params = qknorm.torch.Block(config).state_dict(), random_params(config, "Block")
@@ -77,6 +84,7 @@ def test_a_decode_loop_runs_under_scan():
 
     _, y = jax.lax.scan(step, block.init_cache(2, 8, jnp.float32), jnp.arange(8))
     assert_close(y.swapaxes(0, 1), jax.jit(block.apply)(variables, x, jnp.arange(8)))
+    assert_close(y.swapaxes(0, 1), block_by_the_book(config, variables["params"], x, np.arange(8)))
 
 
 def test_overfilling_a_cache_under_jit_is_an_error_too():

@@ -13,6 +13,7 @@ from layer_cases import (
     TorchLayer,
     assert_close,
     attention_by_the_book,
+    block_by_the_book,
     random_params,
     small_config,
 )
@@ -123,11 +124,12 @@ def test_a_cached_pass_in_chunks_equals_the_full_pass(layer_of, name, masked, ch
 @pytest.mark.parametrize("window", [None, 6])
 def test_decoding_remembers_the_padding_and_continues_the_segment(layer_of, window):
     config, x = small_config(window=window), normal(2, 12, 12)
-    layer = layer_of(config, random_params(config, "Block"), "Block")
+    layer = layer_of(config, params := random_params(config, "Block"), "Block")
     mask, segments = np.ones((2, 12), np.int32), np.tile(np.where(np.arange(12) < 2, 7, 9), (2, 1))
     mask[0, :3] = mask[1, 4] = segments[1, 4] = 0
     positions = mask.cumsum(1) - 1
-    expected = layer(x, positions, mask=mask, segment_ids=segments)
+    expected = block_by_the_book(config, params, x, positions, mask=mask, segment_ids=segments)
+    assert_close(layer(x, positions, mask=mask, segment_ids=segments), expected)
     layer.start_cache(2, 12)
     found = [layer(x[:, :5], positions[:, :5], mask=mask[:, :5], segment_ids=segments[:, :5])]
     found += [layer(x[:, t : t + 1], positions[:, t : t + 1]) for t in range(5, 12)]
@@ -137,9 +139,11 @@ def test_decoding_remembers_the_padding_and_continues_the_segment(layer_of, wind
 @pytest.mark.parametrize("window", [None, 3])
 def test_packed_documents_equal_the_documents_apart(layer_of, window):
     config, x = small_config(window=window), normal(1, 12, 12)
-    layer = layer_of(config, random_params(config, "Block"), "Block")
+    layer = layer_of(config, params := random_params(config, "Block"), "Block")
     packed = layer(x, np.arange(12) % 6, segment_ids=np.arange(12)[None] // 6)
     assert_close(packed.reshape(2, 6, 12), layer(x.reshape(2, 6, 12), np.arange(6)))
+    apart = block_by_the_book(config, params, x.reshape(2, 6, 12), np.arange(6))
+    assert_close(packed.reshape(2, 6, 12), apart)
 
 
 @pytest.mark.parametrize("name", ["global", "gemma2"])
@@ -176,12 +180,12 @@ def test_no_tokens_give_an_empty_result(layer_of, shape):
 @pytest.mark.parametrize("window", [None, 8])
 def test_overfilling_a_cache_is_an_error_that_loses_nothing(layer_of, window):
     config, x = small_config(window=window), normal(1, 6, 12)
-    layer = layer_of(config, random_params(config))
+    layer = layer_of(config, params := random_params(config))
     positions = np.arange(6)
+    expected = attention_by_the_book(config, params, x, positions)
     if layer_of is FlaxLayer:  # without jit, the length is known at once
         layer.apply = layer.module.apply
         x, positions = layer.wrap(x), layer.wrap(positions)
-    expected = layer(x, positions)
     layer.start_cache(1, 4)
     layer(x[:, :3], positions[:3])
     with pytest.raises(ValueError, match="holds 3 tokens and has room for 4, but 2 more came"):

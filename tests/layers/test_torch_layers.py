@@ -4,13 +4,18 @@ import copy
 
 import pytest
 import torch
-from layer_cases import assert_close, small_config
+from layer_cases import assert_close, block_by_the_book, small_config
 from processes import linux_only, output_of
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import Gemma3TextConfig, Gemma3TextModel
 
 import qknorm
 from qknorm._kernels.cpu import kernel
+
+
+def by_the_book(block, x, **options):
+    params = qknorm.flax.params_from_torch(block.state_dict(), block.config)
+    return block_by_the_book(block.config, params, x, torch.arange(x.shape[1]), **options)
 
 
 @pytest.mark.parametrize("kind", ["sliding_attention", "full_attention"])
@@ -65,7 +70,7 @@ def test_a_cache_works_with_gradients_on_and_holds_no_graph():
     y = torch.cat([block(x[:, p], p, cache=cache) for p in torch.arange(7).split([5, 1, 1])], 1)
     y.sum().backward()
     assert not cache.key.requires_grad
-    assert_close(y.detach(), block(x, torch.arange(7)).detach())
+    assert_close(y.detach(), by_the_book(block, x))
 
 
 def test_a_copy_of_a_cache_goes_its_own_way():
@@ -74,16 +79,14 @@ def test_a_copy_of_a_cache_goes_its_own_way():
     with torch.no_grad():
         block(x[:, :3], torch.arange(3), cache=cache)
         block(-x[:, 3:], torch.tensor([3]), cache=copy.deepcopy(cache))
-        assert_close(
-            block(x[:, 3:], torch.tensor([3]), cache=cache), block(x, torch.arange(4))[:, 3:]
-        )
+        assert_close(block(x[:, 3:], torch.tensor([3]), cache=cache), by_the_book(block, x)[:, 3:])
 
 
 @pytest.mark.parametrize("soft_cap", [None, 5.0])
 def test_the_block_compiles_whole_and_runs_under_autocast(soft_cap):
     block = qknorm.torch.Block(small_config(window=4, soft_cap=soft_cap))
     x, positions, mask = torch.randn(2, 140, 12), torch.arange(140), torch.rand(2, 140) > 0.2
-    expected = block(x, positions, mask=mask).detach()
+    expected = by_the_book(block, x, mask=mask.numpy())
     compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
     assert_close(compiled(x, positions, mask=mask).detach(), expected)
     with torch.autocast("cpu", torch.bfloat16):

@@ -156,17 +156,17 @@ def test_a_model_without_weights_can_be_patched_at_its_real_size():
 
 def test_weights_are_read_at_each_call(model):
     own = copy.deepcopy(model)
-    report = qknorm.patch(model)
+    qknorm.patch(model)
     for each in (model, own):
         state = {k: v.flip(0) if "norm" in k else v for k, v in each.state_dict().items()}
         each.load_state_dict(state, assign=True)
-    with all_fused(model, report.fused):
+    with all_fused(model, LAYERS):
         assert largest_error(outcome(model), outcome(own)) <= 1e-4
 
 
 def test_an_eps_changed_later_counts(model):
     own = copy.deepcopy(model)
-    qknorm.patch(model)
+    assert qknorm.patch(model).fused == LAYERS
     for each in (model, own):
         each.model.layers[0].self_attn.k_norm.eps = each.model.norm.eps = 0.5
     assert largest_error(outcome(model), outcome(own)) <= 1e-4

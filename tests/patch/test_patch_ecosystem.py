@@ -67,7 +67,10 @@ def test_a_copy_is_fused_and_has_weights_of_its_own(own, patched, duplicate):
     assert [type(m) for m in twin.modules()] == [type(m) for m in own.modules()]
 
 
-def test_a_pickle_runs_fused_in_a_new_process(patched, tmp_path):
+def test_a_pickle_runs_fused_in_a_new_process(own, patched, tmp_path):
+    # Only rounding tells the fused step from the model's own code, so the two must differ in it.
+    qknorm.patch(patched, norms=False)
+    assert 0 < largest_error(outcome(patched), outcome(own)) <= 1e-4
     torch.save((patched, token_ids(), patched(token_ids()).logits), tmp_path / "model.pt")
     code = f"""
         import torch
@@ -139,6 +142,7 @@ def test_attention_weights_are_recorded_before_and_after_patching(own):
     own.set_attn_implementation("eager")
     options = {"output_attentions": True, "output_hidden_states": True}
     expected = own(token_ids(), **options)
+    assert len(expected.attentions) == 4
     assert qknorm.patch(own).fused == LAYERS
     with all_fused(own, LAYERS):
         torch.testing.assert_close(own(token_ids(), **options).attentions, expected.attentions)
@@ -160,7 +164,8 @@ def test_autocast_keeps_the_dtypes_of_the_norms_results(name):
             return outcome(model), dtypes
 
     exact, (own, own_dtypes), model = outcome(build(name)), run(build(name)), build(name)
-    with all_fused(model, qknorm.patch(model).fused):
+    assert qknorm.patch(model).fused == LAYERS
+    with all_fused(model, LAYERS):
         found, dtypes = run(model)
     assert dtypes == own_dtypes
     assert largest_error(found, exact) <= 1.5 * largest_error(own, exact)
@@ -357,5 +362,6 @@ def test_fully_shard_before_or_after(own, process_group, patch_first):
     qknorm.unpatch(model)
     assert isinstance(model.get_submodule(LAYERS[0]), FSDPModule)
     assert largest_error(sharded_outcome(), expected) == 0
-    with all_fused(model, qknorm.patch(model).fused):
+    assert qknorm.patch(model).fused == LAYERS
+    with all_fused(model, LAYERS):
         assert 0 < largest_error(sharded_outcome(), expected) <= 1e-4

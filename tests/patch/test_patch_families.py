@@ -88,7 +88,9 @@ def test_in_bfloat16_the_patch_is_no_further_from_float32(name):
     for seed in range(3):
         model = build_or_skip(name, seed=seed, **routed)
         exact, own = outcome_in(name, model, torch.float32), outcome_in(name, model, torch.bfloat16)
-        with all_fused(model, qknorm.patch(model).fused):
+        fused = qknorm.patch(model).fused
+        assert len(fused) == FAMILIES[name][0]
+        with all_fused(model, fused):
             patched = outcome_in(name, model, torch.bfloat16)
         assert patched["output"].dtype == own["output"].dtype
         for i, keys in enumerate((["output"], exact.keys() - {"output"})):
@@ -101,6 +103,7 @@ def test_gemma_3_trains_to_the_same_losses_and_generates_the_same_tokens():
     own = build("gemma3")
     patched = copy.deepcopy(own)
     report = qknorm.patch(patched)
+    assert len(report.fused) == 4
     nudged = copy.deepcopy(own)  # by one step of float32, to show how far training spreads that
     for weight in nudged.parameters():
         weight.data = weight.data.nextafter(torch.randn_like(weight))

@@ -99,6 +99,22 @@ def attention_by_the_book(config, params, x, positions, mask=None, segment_ids=N
     return np.einsum("bthd,hde->bte", y, w["attn_vec_einsum"])
 
 
+def block_by_the_book(config, params, x, positions, **options):
+    """Norm, attention, norm, add; norm, GeGLU, norm, add. In float64."""
+    params, x = jax.tree.map(lambda a: np.asarray(a, np.float64), (params, x))
+
+    def norm(name, a):
+        rms = np.sqrt((a * a).mean(-1, keepdims=True) + config.block_eps)
+        return a / rms * (1 + params[f"{name}_norm"]["scale"])
+
+    y = norm("pre_attention", x)
+    y = attention_by_the_book(config, params["attn"], y, np.asarray(positions), **options)
+    x = x + norm("post_attention", y)
+    gate, up = (norm("pre_ffw", x) @ w.T for w in params["mlp"]["gating_einsum"])
+    gelu = gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3)))
+    return x + norm("post_ffw", (gelu * up) @ params["mlp"]["linear"])
+
+
 def assert_close(got, expected, share=1e-5):
     """Within a share of the largest magnitude."""
     got, expected = (np.asarray(x).astype(np.float64) for x in (got, expected))
