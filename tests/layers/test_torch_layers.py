@@ -49,14 +49,15 @@ def test_the_block_equals_transformers_at_270m_size_past_the_window(kind, tmp_pa
 
 
 def test_a_decode_step_writes_its_key_straight_into_the_cache(monkeypatch):
-    layer, targets, forward = qknorm.torch.Attention(small_config(window=3)), [], kernel.forward
+    layer, targets = qknorm.torch.Attention(small_config(window=3)), []
 
-    def spy(operands, out, *rest):
-        if (results := forward(operands, out, *rest)) is not None:
+    def spy(run, operands, out, *rest):
+        if (results := run(operands, out, *rest)) is not None:
             targets.append(out[1])
         return results
 
-    monkeypatch.setattr(kernel, "forward", spy)
+    for name in ("run", "lookup_and_run"):
+        monkeypatch.setattr(kernel, name, partial(spy, getattr(kernel, name)))
     cache = layer.init_cache(1, 100)
     with torch.inference_mode():
         for t in range(5):
@@ -124,7 +125,9 @@ def test_a_local_layers_work_grows_linearly():
 )
 def test_a_local_layer_runs_32768_tokens_in_under_2_gb(code):
     start = """
-        import numpy, qknorm
+        from functools import partial
+
+import numpy, qknorm
         config, n = qknorm.preset("gemma3-270m")[0], 32_768
     """
     end = """

@@ -43,7 +43,7 @@ def _interpreted(function):
 
 
 class InterpretedBinary:
-    """Takes a launch's arguments as a compiled kernel does, and holds them to their declarations."""
+    """Takes a launch's arguments as a compiled kernel does, and checks their declarations."""
 
     def __init__(self, source, target, options):
         self.source, self.name = source, source.name
