@@ -1,17 +1,25 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
-# The release that the tests and the published figures were run on.
-TORCH ?= torch==2.13.0
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*/*.*)
+# The releases that the tests run on, and the oldest Triton that is allowed.
+TORCH ?= torch==2.14.1
+TORCHVISION ?= torchvision==0.29.1
+OLD_TRITON := triton==3.6.0
 
-.PHONY: run test lint bench gpu fuzz mutants sanitize emulate versions packages clean
+.PHONY: run test quick old-triton lint bench gpu sweep fuzz mutants sanitize emulate versions packages clean
 
 run: $(VENV)/.installed
 	$(BIN)/qknorm demo
 
 test: $(VENV)/.test-tools
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadgroup
+
+quick: $(VENV)/.test-tools
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 @tests/quick.txt
+
+old-triton: $(VENV)/.test-tools $(VENV)/old-triton
+	PYTHONPATH=$(VENV)/old-triton $(BIN)/pytest -q -n 2 tests/triton/test_triton_compile.py
 
 lint: $(VENV)/.test-tools
 	$(BIN)/ruff check .
@@ -22,9 +30,12 @@ lint: $(VENV)/.test-tools
 bench: $(VENV)/.test-tools
 	$(BIN)/qknorm bench
 
-gpu: $(VENV)/.test-tools
-	$(BIN)/pytest -n 4 -k cuda
-	$(BIN)/qknorm bench --device cuda
+# These two use $(PYTHON) as it is, and no network. docs/gpu.md has their OPTIONS.
+gpu:
+	$(PYTHON) scripts/gpu.py $(OPTIONS)
+
+sweep:
+	$(PYTHON) scripts/gpu.py --sweep $(OPTIONS)
 
 fuzz: $(VENV)/.test-tools
 	FUZZ_CALLS=100000 OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 tests/op/test_fuzz.py
@@ -48,6 +59,9 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 
 # pip takes the extra from the copy just installed, and does not build the kernel again.
 $(VENV)/.test-tools: $(VENV)/.installed
-	$(BIN)/pip install "$(TORCH)"
+	$(BIN)/pip install "$(TORCH)" "$(TORCHVISION)"
 	$(BIN)/pip install "qknorm[test]"
 	touch $@
+
+$(VENV)/old-triton: | $(BIN)/python
+	$(BIN)/pip install --no-deps --target $@ "$(OLD_TRITON)"

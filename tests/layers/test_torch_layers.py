@@ -1,6 +1,7 @@
 """What is particular to the PyTorch layers."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch

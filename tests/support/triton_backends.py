@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from importlib.util import find_spec
 from unittest import mock
 
@@ -15,6 +16,7 @@ from qknorm._frontends.torch import fallback, gpu, self_test
 
 HAS_TRITON = find_spec("triton") is not None
 HAS_GPU = HAS_TRITON and torch.cuda.is_available()
+IS_REHEARSAL = bool(os.environ.get("QKNORM_TEST_REHEARSAL"))  # set by scripts/gpu.py
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 if HAS_TRITON:
     from qknorm._tools.bench.stub_driver import stub_driver
@@ -145,24 +147,38 @@ class Triton(Torch):
 class TritonInterpreter(Triton):
     @contextlib.contextmanager
     def context(self):
-        from qknorm._kernels.triton import binaries, tiling
+        from qknorm._kernels.triton import binaries, sums, tiling
 
-        def tiling_of(kind):
+        def tiling_of(kind, tuning):
             """The interpreter takes milliseconds a tile, so millions of elements get large ones."""
             large = max((view.numel() for *_, view in self.copies.values()), default=0) >= 2**22
-            wide = {name: t._replace(threads=2**15) for name, t in tiling.TUNINGS.items()}
-            with mock.patch.dict(tiling.TUNINGS, wide if large else {}):
-                return tiling.tiling_of(kind)
+            return tiling.tiling_of(
+                kind, tiling.Tuning(2**15, 4, 1, None, 2**24) if large else None
+            )
 
         with (
             interpreter(),
             kernels_alone(),
             mock.patch.object(binaries, "tiling_of", tiling_of),
+            mock.patch.object(sums, "_FEWEST_COLUMNS", 128),  # for the same reason
             super().context(),
         ):
             yield
 
 
+class TritonRehearsal(Triton):
+    """Compiles what a GPU would run. The results are the C++ kernel's."""
+
+    @contextlib.contextmanager
+    def context(self):
+        import rehearsal
+
+        with rehearsal.kernels(), super().context():
+            yield
+
+
 TRITON_BACKENDS = [TritonInterpreter("triton-interpreter", "cpu", 25)] if HAS_TRITON else []
-if HAS_GPU:
+if IS_REHEARSAL:
+    TRITON_BACKENDS = [TritonRehearsal("triton-cuda-rehearsal", "cpu", 25)]
+elif HAS_GPU:
     TRITON_BACKENDS.append(Triton("triton-cuda", "cuda", 25))

@@ -1,24 +1,29 @@
 """The benchmark's bookkeeping. No test here depends on how long anything takes."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
+import rehearsal
 import torch
 
-from qknorm._cli import bench as command
-from qknorm._cli import bench_gpu, bench_model, main
+from qknorm._cli import main
+from qknorm._cli.bench_tables import show
+from qknorm._frontends.torch import devices
+from qknorm._kernels.cpu import kernel
+from qknorm._kernels.triton.tiling import TUNINGS
 from qknorm._tools import timing
-from qknorm._tools.bench import gpu, plot, torch_peers
+from qknorm._tools.bench import gpu, monitor_cost, plot, tiles, torch_peers
 from qknorm._tools.bench.grid import Case, Contender
 from qknorm._tools.bench.inputs import Inputs
-from qknorm._tools.bench.targets import judge
+from qknorm._tools.bench.stub_driver import stub_driver
+from qknorm._tools.bench.targets import cpu_targets, gpu_targets, judge
 
-STORED, STORED_MODEL, STORED_GPU = (
+STORED, STORED_MODEL, STORED_GPU, STORED_SUITE = (
     json.loads((Path(__file__).parents[1] / "formats" / f"{name}-v1.json").read_text())
-    for name in ("bench", "bench-model", "gpu-bench")
+    for name in ("bench", "bench-model", "gpu-bench", "bench-suite")
 )
 
 
@@ -50,7 +55,7 @@ def test_the_model_benchmark_has_each_step_and_counts_what_is_saved(
     saved = report["rows"][2]["saved_bytes"]
     assert 0 < saved["patched"] < saved["unpatched"]
     keeps_the_fields_of(STORED_MODEL, report)
-    bench_model.show(STORED_MODEL)
+    show(STORED_MODEL)
     assert f"{STORED_MODEL['rows'][2]['saving']:.1%}" in capsys.readouterr().out
 
 
@@ -66,26 +71,114 @@ def test_the_model_benchmark_skips_training_that_would_take_hours(
     assert "Skipped training in bfloat16" in err
 
 
-def gpu_report_from_the_cpu():
-    """The GPU benchmark's own steps, with a stand-in clock on which every call takes 2 ms."""
-    event = mock.Mock(**{"query.return_value": False, "elapsed_time.return_value": 2.0})
-    with (
-        mock.patch.multiple(torch.cuda, Event=lambda **_: event, synchronize=lambda: None),
-        mock.patch.multiple(
-            gpu, _SCRATCH_BYTES=4, TARGET_TOKENS=3, describe_gpu=lambda _: "a stand-in"
-        ),
-        mock.patch.object(torch_peers, "_compile", lambda function: function),
-    ):
-        return gpu.run([Case("qk_norm", "gemma3-1b", 1, 3, "float32")], torch.device("cpu"), 1)
+GPU_CASES = [
+    Case("qk_norm", "qwen3-8b", 1, 3, "bfloat16", ("forward", "backward", "train")),
+    Case("qk_norm", "qwen3-8b", 1, 1, "bfloat16", ("forward", "graph")),
+]
+# Milliseconds on the stand-in clock. Each peer that is not listed takes 50.
+GPU_TIMES = {
+    ("qknorm", "forward"): 4,
+    ("copy", "forward"): 3,
+    ("qknorm", "backward"): 5,
+    ("copy", "backward"): 4.5,
+    ("qknorm", "train"): 10,
+    ("plain PyTorch compiled", "train"): 12,
+    ("qknorm", "graph"): 0.7,
+    ("an empty kernel", "graph"): 0.5,
+}
 
 
-def test_the_gpu_benchmark_checks_times_and_judges(capsys):
-    report = gpu_report_from_the_cpu()
-    assert [row["seconds"]["qknorm"] for row in report["rows"]] == [0.002] * 3
-    assert [(t["value"], t["met"]) for t in report["targets"]] == [(1, True)] * 3
+@pytest.fixture
+def stand_in_gpu(monkeypatch):
+    """The GPU benchmark's own steps, on a clock that gives each contender a time of its own."""
+    timed = []
+
+    @contextlib.contextmanager
+    def setting(contender):
+        timed.append((contender.name, contender.mode))
+        with contender.setting():
+            yield
+
+    monkeypatch.setattr(gpu, "_when_idle", setting)
+    monkeypatch.setattr(gpu, "_SCRATCH_BYTES", 4)
+    monkeypatch.setattr(torch_peers, "_compile", lambda function: function)
+    monkeypatch.setattr(rehearsal.Event, "elapsed_time", lambda *_: GPU_TIMES.get(timed[-1], 50))
+    with rehearsal.clocks(), stub_driver():
+        monkeypatch.setattr(devices, "GPU_TYPE", "cuda")  # so the C++ kernel gives the results
+        yield lambda *on_case: gpu.run(GPU_CASES, torch.device("cpu"), 1, *on_case)
+        monkeypatch.undo()
+
+
+def test_the_gpu_benchmark_checks_times_and_judges(stand_in_gpu, capsys):
+    rows_so_far = []
+    report = stand_in_gpu(lambda report: rows_so_far.append(len(report["rows"])))
+    assert rows_so_far == [3, 5] and not report["failed"]
+    assert report["rows"][-1]["seconds"] == pytest.approx({"qknorm": 7e-6, "an empty kernel": 5e-6})
+    found = [(t["value"], t["met"]) for t in report["targets"][:5]]
+    expected = [(0.75, False), (0.9, True), (1.2, False), (1.2, True), (1.4, True)]
+    assert found == [(pytest.approx(value), met) for value, met in expected]
     keeps_the_fields_of(STORED_GPU, report)
-    bench_gpu.show(STORED_GPU)
+    show(report)
+    assert "75%" in capsys.readouterr().out
+    show(STORED_GPU)
     assert "100%" in capsys.readouterr().out
+
+
+def test_a_call_from_python_is_judged_by_the_hosts_clock():
+    row = {
+        "op": "qk_norm",
+        "model": "gemma3-4b",
+        "dtype": "bfloat16",
+        "tokens": 1,
+        "mode": "forward",
+    }
+    row["seconds"] = {"qknorm": 1, "transformers eager": 100}
+    row["host_seconds"] = {"qknorm": 10, "transformers eager": 40}
+    assert [(t["value"], t["met"]) for t in judge(gpu_targets([row]))] == [(4, False)]
+
+
+def test_a_gpu_row_fails_if_plain_code_would_run(stand_in_gpu, monkeypatch, capsys):
+    kernel.clear_cache()
+    monkeypatch.setattr(devices, "why_no_kernel", lambda device_type: "Triton 3.5 is too old")
+    report = stand_in_gpu()
+    assert not report["rows"] and not report["targets"] and len(report["failed"]) == 2
+    monkeypatch.setattr("qknorm._cli.bench._gpu", lambda name: None)
+    monkeypatch.setattr("qknorm._cli.bench._measure", lambda *arguments: report)
+    assert main(["bench", "--device", "cuda"]) == 1
+    assert "FAILED torch qk_norm qwen3-8b 1x3 bfloat16: plain" in capsys.readouterr().out
+
+
+def test_the_cpu_benchmark_stops_if_plain_code_would_run(small_benchmarks, monkeypatch, capsys):
+    kernel.clear_cache()
+    monkeypatch.setattr(devices, "why_no_kernel", lambda device_type: "PyTorch 2.9 is too old")
+    assert main(["bench", "--rounds", "1"]) == 2 and "2.9 is too old" in capsys.readouterr().err
+
+
+def test_the_sweep_names_the_tuning_that_is_fastest_over_all_shapes():
+    now = str(TUNINGS["backward"])
+    rows = [
+        {"mode": "backward", "seconds": {now: 8, "uneven": 2, "even": 4}},
+        {"mode": "backward", "seconds": {now: 8, "uneven": 16, "even": 4}},
+    ]
+    (found,) = judge(tiles.targets(rows))
+    assert found["measure"].endswith(", even") and found["value"] == pytest.approx(2)
+
+
+def test_the_monitors_cost_counts_one_measured_step_in_a_hundred():
+    rows = [{"case": "a", "seconds": {"plain": 2, "measured": 3, "hooks alone": 0.01}}]
+    assert judge(monitor_cost.targets(rows))[0]["value"] == pytest.approx(0.995)
+
+
+@pytest.mark.parametrize(("suite", "rows"), [("host", 2), ("norms", 8)])
+def test_a_suite_keeps_the_stored_format(suite, rows, monkeypatch, capsys):
+    monkeypatch.setattr("qknorm._tools.bench.norms._TOKENS", 2)
+    monkeypatch.setattr("qknorm._tools.bench.host.GPU_MODELS", ["gemma3-4b"])
+    assert main(["bench", "--suite", suite, "--rounds", "1", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert len(report["rows"]) == rows
+    keeps_the_fields_of(STORED_SUITE, report)
+    show(STORED_SUITE)
+    assert "a plain Triton launch" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -94,6 +187,8 @@ def test_the_gpu_benchmark_checks_times_and_judges(capsys):
         (["--device", "tpu"], "must be cpu, cuda or cuda:N"),
         (["--device", "cuda:99"], "but PyTorch"),
         (["--device", "cuda", "--full"], "--full would have no effect"),
+        (["--suite", "tiles"], "--suite tiles needs cuda"),
+        (["--suite", "host", "--full"], "--full would have no effect"),
         (["--model", "--plot", "a.png"], "--plot would have no effect"),
     ],
 )
@@ -108,7 +203,7 @@ def test_a_missing_peer_is_listed_as_skipped(small_benchmarks, monkeypatch, caps
 
 
 def test_a_stored_report_still_shows_and_plots(capsys):
-    command.show(STORED)
+    show(STORED)
     assert "qk_norm 4b 1x2048 bfloat16" in capsys.readouterr().out
     assert len(plot.figure(STORED).axes) == 6
 
@@ -128,7 +223,10 @@ def test_targets_take_the_worst_case_and_the_geometric_mean():
         row | {"seconds": {"qknorm": 1, "copy": 1, "transformers eager": 10, "other": 0.5}},
         row | {"seconds": {"qknorm": 3, "copy": 2, "transformers eager": 270, "other": 96}},
     ]
-    found = {t["measure"]: (t["value"], t["met"]) for t in judge({"rows": rows, "growth": {}})}
+    found = {
+        t["measure"]: (t["value"], t["met"])
+        for t in judge(cpu_targets({"rows": rows, "growth": {}}))
+    }
     assert found == {
         "time over the limit, forward with out=, float32": (1.5, False),
         "qk_norm, speed-up over transformers eager, mean": (pytest.approx(30), True),

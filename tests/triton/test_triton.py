@@ -11,15 +11,17 @@ from backends import BF16, DTYPES, call_op, differentiable, map_arrays
 from cases import random_call, same_bits
 from oracle import check_forward, check_gradients, conforms
 from torch_backends import from_torch, to_torch
-from triton_backends import TRITON_BACKENDS, cpu_as_gpu, interpreter, kernels_alone
+from triton_backends import IS_REHEARSAL, TRITON_BACKENDS, interpreter, kernels_alone
 
 from qknorm import Norm, Rope
-from qknorm._spec.call import rms_norm_settings
+from qknorm._frontends.torch import gpu
+from qknorm._spec.call import Call, Operands, Results, Wanted, qk_norm_settings, rms_norm_settings
+from qknorm._tools.demo import SAMPLE
 
 pytest.importorskip("triton")
 from triton.runtime.interpreter import interpreter_builder
 
-from qknorm._kernels.triton import kernels, launch
+from qknorm._kernels.triton import launch, tiling
 
 LONG = {
     "head": {"d": 8200, "heads": (2, 1)},
@@ -57,21 +59,93 @@ def test_a_long_group_in_float64_and_in_place(triton):
 
 
 @pytest.mark.parametrize("per_head", [False, True])
-@pytest.mark.parametrize("limit", ["_ENOUGH_PROGRAMS", "_MOST_PROGRAMS"])
+@pytest.mark.parametrize("limit", ["enough_threads", "_MOST_PROGRAMS"])
 def test_programs_that_work_through_several_tiles(triton, monkeypatch, limit, per_head):
-    monkeypatch.setattr(launch, limit, 5)
+    if limit == "enough_threads":
+        few = {name: t._replace(enough_threads=5 * 128) for name, t in tiling.TUNINGS.items()}
+        monkeypatch.setattr(tiling, "TUNINGS", few)
+    else:
+        monkeypatch.setattr(launch, limit, 5)
+    gpu.forget()
     norm = Norm(kind="layer", eps=0)
     conforms(triton, *random_call(tokens=(19,), heads=(5, 1), d=200, norm=norm, per_head=per_head))
+    gpu.forget()
+
+
+def planned(call):
+    with interpreter(), kernels_alone():
+        return gpu.plan(call)
 
 
 @pytest.mark.parametrize("tokens", [1, 4096, 2**31 + 1, 2**36])
 def test_the_grid_stays_within_the_limits_of_cuda_and_rocm(tokens):
     x = torch.empty(tokens, 8192, dtype=torch.bfloat16, device="meta")
-    with cpu_as_gpu("gfx942"), mock.patch.object(kernels, "stage", mock.MagicMock()) as stage:
-        launch.forward(rms_norm_settings(1e-6, 1.0), (x, *[None] * 8), (x, None))
-    ((programs,),), call = stage.__getitem__.call_args.args, stage.__getitem__().call_args
-    threads, steps = 64 * call.kwargs["num_warps"], call.args[4]
-    assert threads <= 1024 and programs * threads < 2**32 and programs * steps >= tokens
+    plan = planned(Call(rms_norm_settings(1e-6, 1.0), Operands(x), Results(x)))
+    (programs,), ((_, (layout, *_)),) = plan.grids, plan._stages
+    threads = 512  # for 8,192 channels, at two vectors of eight in each
+    assert programs * threads < 2**32 and programs * layout.steps >= tokens
+
+
+@pytest.mark.parametrize(("heads", "d"), [((8, 4), 256), ((32, 16), 128), ((32, 8), 128)], ids=str)
+@pytest.mark.parametrize("tokens", [2048, 16_384])
+def test_the_backward_pass_is_several_waves_and_one_finishing_kernel(heads, d, tokens):
+    q, k, weight = (
+        torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        for shape in ((tokens, heads[0], d), (tokens, heads[1], d), (d,))
+    )
+    settings, wanted = (
+        qk_norm_settings(d, None, False, 1.0, Norm()),
+        Wanted(*[True] * 4, False, False),
+    )
+    programs, _ = planned(
+        Call(settings, Operands(q, k, weight, weight), None, Results(q, k), wanted)
+    ).grids
+    wave = 132 * (
+        65_536 // (96 * 128)
+    )  # an H100's multiprocessors, and the programs that each holds
+    assert 3 <= programs / wave <= 7
+
+
+def test_real_activations(triton):
+    with np.load(SAMPLE) as sample:
+        q, k, base = sample["q"], sample["k"], float(sample["rope_base"])
+    tokens = len(q) if triton.device == "cuda" else 12
+    arguments, upstream = random_call(BF16, tokens=(tokens,), heads=(q.shape[1], k.shape[1]))
+    real = {"q": q[:tokens].astype(BF16), "k": k[:tokens].astype(BF16), "rope": Rope(base=base)}
+    conforms(triton, arguments | real | {"positions": np.arange(tokens)}, upstream)
+
+
+def in_layout(x, layout):
+    if layout == "transposed":
+        return x.swapaxes(-3, -2).copy().swapaxes(-3, -2)
+    if layout == "axes reversed":
+        return x.transpose(3, 2, 1, 0, 4, 5).copy().transpose(3, 2, 1, 0, 4, 5)
+    wide = np.zeros((*x.shape[:-1], 2 * x.shape[-1]), x.dtype)
+    view = wide[..., ::2] if layout == "every other channel" else wide[..., 1 : 1 + x.shape[-1]]
+    view[...] = x
+    return view
+
+
+@pytest.mark.parametrize(
+    "layout", ["transposed", "axes reversed", "every other channel", "unaligned"]
+)
+def test_every_layout_gives_the_same_bits_in_place_and_out(triton, layout):
+    arguments, upstream = random_call(BF16, tokens=(2, 2, 2, 3), heads=(2, 1), d=32)
+    expected = triton.forward(**arguments)
+    views = {name: in_layout(arguments[name], layout) for name in "qk"}
+    dys = tuple(in_layout(dy, layout) for dy in upstream)
+    check_gradients(triton.gradients(dys, **arguments | views), upstream, arguments)
+    assert all(map(same_bits, triton.forward(**arguments | views), expected))
+    triton.forward(**arguments | views, out=(views["q"], views["k"]))
+    assert all(map(same_bits, views.values(), expected))
+    check_forward(expected, arguments)
+
+
+def test_a_table_with_each_angle_twice_is_read_where_it_lies(triton):
+    arguments, upstream = random_call(table=True, rope=Rope(interleaved=True))
+    table = map_arrays(lambda x: np.repeat(x, 2, -1)[..., ::2], arguments["rope"])
+    with mock.patch.object(launch.Launch, "_with_copies", side_effect=AssertionError):
+        conforms(triton, arguments | {"rope": table}, upstream)
 
 
 @pytest.mark.parametrize(
@@ -83,6 +157,7 @@ def test_unusual_frequencies(triton, rope):
     conforms(triton, *random_call(rope=rope))
 
 
+@pytest.mark.skipif(IS_REHEARSAL, reason="the C++ kernel gives a rehearsal's results")
 @pytest.mark.parametrize(("dtype", "allowed"), [(np.float32, 2e-7), (np.float64, 1e-8)])
 def test_far_angles_are_nearer_the_truth_than_float64_angles(triton, dtype, allowed):
     positions, q = np.array([2**31 - 1, 1 - 2**31, 1_234_567_891]), np.zeros((3, 1, 192), dtype)
@@ -142,7 +217,6 @@ def recording():
         return note
 
     with (
-        cpu_as_gpu(),
         interpreter(),
         kernels_alone(),
         mock.patch.multiple(
@@ -208,15 +282,17 @@ def test_backward_stays_inside_its_arrays_and_writes_each_element_once(variant):
     with recording():
         results = call_op(tensors)
 
-    def keep(*arguments, allocate=launch._scratch):
-        scratch.append(allocate(*arguments))
+    def keep(*arguments, empty=torch.empty, **options):
+        scratch.append(empty(*arguments, **options))
         return scratch[-1]
 
-    with recording() as events, mock.patch.object(launch, "_scratch", keep):
-        dq, dk = torch.autograd.grad(results, leaves, upstream)[:2]
+    with recording() as events, mock.patch.object(torch, "empty", keep):
+        gradients = torch.autograd.grad(results, leaves, upstream)
     loaded, stored = (
         [address for _, _, what, addresses in events if what == kind for address in addresses]
         for kind in ("load", "store")
     )
+    # The parts of the scratch memory are padded, so only what is read of it must be written.
+    used = set(loaded) & set(addresses_of(*scratch))
     assert set(loaded) <= set(addresses_of(*given, *scratch))
-    assert sorted(stored) == sorted(addresses_of(dq, dk, *scratch))
+    assert sorted(stored) == sorted([*addresses_of(*gradients), *used])

@@ -1,5 +1,6 @@
 """The kernels as a launch would compile them for three GPUs, none of which need be present."""
 
+import contextlib
 import re
 import subprocess
 from unittest import mock
@@ -10,39 +11,55 @@ import torch
 from backends import BF16, call_op, differentiable, map_arrays
 from cases import random_call
 from torch_backends import to_torch
-from triton_backends import TARGETS, cpu_as_gpu, kernels_alone
+from triton_backends import kernels_alone
 
+import qknorm
 from qknorm import Norm, Rope
 
 triton = pytest.importorskip("triton")
+from qknorm._tools.bench.stub_driver import TARGETS, stub_driver  # noqa: E402
+
+
+@contextlib.contextmanager
+def compilations(target="sm_90"):
+    """Each kernel that Triton is asked for, even one that it has on disk."""
+    found = []
+
+    def note(*arguments, compile=triton.compile):
+        found.append(compile(*arguments))
+        return found[-1]
+
+    with stub_driver(target), kernels_alone(), mock.patch("triton.compile", note):
+        yield found
+
+
+def training_step(arguments, upstream):
+    tensors, upstream = map_arrays(to_torch, (arguments, upstream))
+    leaves = [tensors[name].requires_grad_() for name in differentiable(tensors)]
+    results = [y for y in call_op(tensors) if y is not None]
+    torch.autograd.grad(results, leaves, upstream[: len(results)])
 
 
 def compiled_kernels(target, arguments, upstream):
     """Those of a forward and a backward pass."""
-    found = []
-
-    def compile_only(self, *args, warmup, run=triton.runtime.JITFunction.run, **kwargs):
-        found.append(run(self, *args, warmup=True, **kwargs))
-
-    tensors, upstream = map_arrays(lambda x: to_torch(x).clone(), (arguments, upstream))
-    leaves = [tensors[name].requires_grad_() for name in differentiable(tensors)]
-    with (
-        cpu_as_gpu(target),
-        kernels_alone(),
-        mock.patch.object(triton.runtime.JITFunction, "run", compile_only),
-    ):
-        results = [y for y in call_op(tensors) if y is not None]
-        torch.autograd.grad(results, leaves, upstream[: len(results)])
+    with compilations(target) as found:
+        training_step(arguments, upstream)
     return found
+
+
+def nvidia_usage(kernel, folder):
+    """Registers, and spilled bytes."""
+    (path := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path]
+    usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack, local = re.search(r"REG:(\d+) STACK:(\d+) .*LOCAL:(\d+)", usage).groups()
+    return int(registers), int(stack) + int(local)
 
 
 def spilled_bytes(kernel, folder):
     if "amdgcn" in kernel.asm:
         return int(re.search(r"\.private_segment_fixed_size: +(\d+)", kernel.asm["amdgcn"])[1])
-    (path := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path]
-    usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return sum(map(int, re.search(r"STACK:(\d+) .*LOCAL:(\d+)", usage).groups()))
+    return nvidia_usage(kernel, folder)[1]
 
 
 def loads(kernel):
@@ -86,18 +103,74 @@ def test_contiguous_heads_load_128_bits_at_a_time_and_nothing_spills(target, nam
     arguments, upstream = CALLS[name]()
     if "positions" in arguments:  # as bytes, their loads can be told from all others
         arguments["positions"] = arguments["positions"].astype(np.int8)
-    forward, backward = compiled_kernels(target, arguments, upstream)
-    for kernel in (forward, backward):
+    forward, backward, finish = compiled_kernels(target, arguments, upstream)
+    for kernel in (forward, backward, finish):
         assert len(loads(kernel)) >= 2 and all(loads(kernel))
         assert spilled_bytes(kernel, tmp_path) == 0
         assert "atomic" not in kernel.asm["ttir"]
 
 
-def test_strided_channels_are_seen_to_load_narrowly():
-    x = np.ones((4, 512), BF16)
-    with mock.patch.object(torch.Tensor, "clone", lambda self: self):
-        forward, _ = compiled_kernels("sm_90", {"x": x[:, ::2]}, (x[:, ::2], None))
+def test_rows_that_cannot_be_aligned_are_seen_to_load_narrowly():
+    x = np.ones((4, 255), BF16)
+    forward, _ = compiled_kernels("sm_90", {"x": x}, (x, None))
     assert len(loads(forward)) > 2 and not any(loads(forward))
+
+
+@pytest.mark.parametrize("table", [False, True], ids=["positions", "table"])
+@pytest.mark.parametrize(
+    ("heads", "d"), [((8, 4), 256), ((32, 16), 128), ((32, 8), 128)], ids=["4b", "27b", "qwen3"]
+)
+def test_gemma_and_qwen_take_at_most_96_registers_on_an_h100(heads, d, table, tmp_path):
+    arguments, upstream = random_call(BF16, heads=heads, d=d, table=table)
+    if not table:
+        arguments["positions"] = arguments["positions"].astype(np.int64)
+    for kernel in compiled_kernels("sm_90", arguments, upstream):
+        registers, spilled = nvidia_usage(kernel, tmp_path)
+        assert registers <= 96 and spilled == 0
+
+
+def test_after_one_warm_up_no_size_base_layout_or_address_compiles_anything():
+    def call(tokens, **variant):
+        return random_call(BF16, tokens=tokens, heads=(8, 4), d=256, **variant)
+
+    with compilations() as found:
+        training_step(*call((2, 5)))
+        assert [kernel.name for kernel in found] == ["stage", "stage", "finish"]
+        for tokens in [(1,), (1, 1), (16, 1), (3, 16), (1, 3000), (2, 3, 4)]:
+            training_step(*call(tokens))
+        for rope in (Rope(base=1e6, factor=8), Rope(base=2), Rope(base=1e30, factor=1e-3)):
+            training_step(*call((2, 5), rope=rope, norm=Norm(eps=1, weight_offset=0)))
+        arguments, upstream = call((2, 6))
+        training_step(arguments | {"positions": arguments["positions"][1]}, upstream)
+        for name in ("q", "k_weight", "positions"):
+            x = arguments[name]
+            shifted = np.empty(x.size + 1, x.dtype)[1:].reshape(x.shape)
+            training_step(arguments | {name: shifted}, upstream)
+        heads_first = arguments["q"].swapaxes(1, 2).copy().swapaxes(1, 2)
+        training_step(arguments | {"q": heads_first}, upstream)
+        tensors = map_arrays(to_torch, arguments)
+        qknorm.qk_norm(**tensors, out=(tensors["q"], tensors["k"]))
+        assert len(found) == 3
+
+
+def test_after_one_warm_up_a_models_prefill_and_decode_compile_nothing():
+    pytest.importorskip("transformers")
+    from patch_models import build
+
+    model = build("gemma3")
+    assert not qknorm.patch(model).skipped
+
+    def generate(batch, length):
+        ids = torch.ones(batch, length, dtype=torch.int64)
+        with mock.patch.object(model.lm_head, "forward", lambda x: torch.zeros(*x.shape[:2], 64)):
+            model.generate(ids, min_new_tokens=3, max_new_tokens=3, do_sample=False)
+
+    with compilations() as found:
+        model(torch.ones(2, 5, dtype=torch.int64))
+        warmed = len(found)
+        for size in [(1, 1), (1, 16), (3, 7), (16, 33)]:
+            generate(*size)
+        assert len(found) == warmed == 2  # the stage, and the blocks' other norms
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -107,4 +180,5 @@ def test_the_rarest_forms_compile(target):
     kernels = compiled_kernels(
         target, *random_call(np.float64, heads=(70,), d=91, norm=norm, rope=rope)
     )
-    assert [kernel.name for kernel in kernels] == ["measure", "stage"] * 2
+    # Each pass has a launch that measures, and one that writes.
+    assert [kernel.name for kernel in kernels] == ["stage"] * 4 + ["finish"]

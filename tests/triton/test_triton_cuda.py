@@ -1,25 +1,35 @@
 """What only a GPU can show. The conformance suite runs on it as the back end `triton-cuda`."""
 
+import contextlib
+
 import pytest
 import torch
 from backends import BF16, map_arrays
 from cases import VARIANTS, random_call
 from oracle import check_forward, check_gradients
 from torch_backends import from_torch, to_torch
+from triton_backends import IS_REHEARSAL, needs_gpu
 
 import qknorm
+from qknorm._frontends.torch import fallback
 
 LEAVES = ("q", "k", "q_weight", "k_weight")
-pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-    pytest.mark.filterwarnings("error:qknorm runs plain"),
-]
+DEVICE = "cpu" if IS_REHEARSAL else "cuda"
+pytestmark = [] if IS_REHEARSAL else needs_gpu
+
+
+@pytest.fixture(autouse=True)
+def _no_plain_code():
+    with fallback.forbidden(), contextlib.ExitStack() as stack:
+        if IS_REHEARSAL:
+            stack.enter_context(pytest.importorskip("rehearsal").kernels())
+        yield
 
 
 class Step:
     """A training step whose tensors stay in place, so that a graph can hold it."""
 
-    def __init__(self, device="cuda", function=qknorm.qk_norm, **variant):
+    def __init__(self, device=DEVICE, function=qknorm.qk_norm, **variant):
         self.function, self.variant = function, {"tokens": (3, 701)} | variant
         self.call = random_call(BF16, **self.variant)
         self.tensors, self.upstream = map_arrays(lambda x: to_torch(x).to(device), self.call)
@@ -42,8 +52,9 @@ class Step:
         self.call = other.call[0], self.call[1]
 
 
+@needs_gpu
 @pytest.mark.parametrize("variant", ["gemma", "table", "everything"])
-def test_after_its_trial_a_step_never_waits_for_the_gpu(variant):
+def test_after_its_self_test_a_step_never_waits_for_the_gpu(variant):
     step = Step(**VARIANTS[variant])
     step()
     torch.cuda.set_sync_debug_mode("error")
@@ -54,19 +65,42 @@ def test_after_its_trial_a_step_never_waits_for_the_gpu(variant):
     step.check(found)
 
 
-@pytest.mark.parametrize(("d", "warm"), [(128, True), (46, False)], ids=["kernel", "untried"])
-def test_a_graph_replays_a_step_on_new_values(d, warm):
-    step, graph, stream = Step(d=d), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+@needs_gpu
+@pytest.mark.parametrize("warm", [True, False], ids=["kernel", "not-warmed-up"])
+def test_a_graph_replays_a_step_on_new_values(warm, monkeypatch):
+    d, graph, stream = 128 if warm else 46, torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    step, reasons = Step(d=d), []
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        (step if warm else Step(d=128))()
+        Step(d=128, tokens=(2, 9))()  # another size, but the same kind of call
+    if not warm:
+        monkeypatch.setattr(fallback, "announce", lambda device, reason: reasons.append(reason))
     with torch.cuda.graph(graph, stream=stream):
         found = step()
     step.take_values_of(Step(d=d, seed=1))
     graph.replay()
     step.check(found)
+    assert ["not warmed up" in reason for reason in reasons] == ([] if warm else [True])
 
 
+def test_a_patched_model_gives_the_models_own_logits_and_gradients():
+    pytest.importorskip("transformers")
+    from patch_models import build
+
+    model = build("gemma3").to(DEVICE)
+    ids = torch.randint(3, 60, (2, 19), device=DEVICE)
+
+    def outcome():
+        logits = model(ids).logits
+        return logits, *torch.autograd.grad(logits.square().mean(), list(model.parameters()))
+
+    expected = outcome()
+    assert not qknorm.patch(model).skipped
+    for got, right in zip(outcome(), expected, strict=True):
+        assert (got - right).abs().max() <= 1e-4 * right.abs().max()
+
+
+@needs_gpu
 def test_kernels_wait_for_earlier_work_on_the_current_stream():
     step, later, stream = Step(), Step(seed=1), torch.cuda.Stream()
     step()

@@ -1,84 +1,86 @@
 """Time the op beside its peers and beside a copy of the same bytes."""
 
 import argparse
+import re
+import sys
 from typing import Any
 
 from .._tools.bench import grid, plot
-from .._tools.bench.targets import fastest_peer, ratio
 from .._util.extras import require
 from .._util.values import count
-from . import bench_gpu, bench_model, reports, terminal
-from .terminal import duration, say, show_table
+from . import bench_tables, reports, terminal
+
+_SUITES = {"host": "host", "tiles": "tiles", "norms": "norms", "monitor": "monitor_cost"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--full", action="store_true", default=None, help="the whole grid, which takes longer")
     add("--model", action="store_true", default=None, help="a whole model, patched and unpatched")
-    add("--device", default="cpu", help="cpu, cuda or cuda:N; default cpu")
+    add(
+        "--suite",
+        choices=_SUITES,
+        help="instead, time the host's share of a GPU call, a GPU's other tile sizes, each kind "
+        "of norm, or what the monitor costs",
+    )
+    add("--device", default="cpu", help="where to run: cpu, cuda or cuda:N; default cpu")
     add("--rounds", type=int, default=9, metavar="N", help="turns for each contender; default 9")
     add("--threads", type=int, metavar="N", help="for every contender; default PyTorch's setting")
     reports.add_options(parser)
 
 
-def run(args: argparse.Namespace) -> None:
-    rounds = count("--rounds", args.rounds)
-    if args.device != "cpu":
-        reports.refuse(args, f"--device {args.device}", "full", "model", "threads", "plot")
-    elif args.model:
-        reports.refuse(args, "--model", "full", "plot")
+def run(args: argparse.Namespace) -> int:
+    rounds, on_gpu = count("--rounds", args.rounds), args.device != "cpu"
+    if on_gpu:
+        reports.refuse(args, f"--device {args.device}", "full", "threads", "plot")
+    if args.model:
+        reports.refuse(args, "--model", "full", "plot", "suite")
+    if args.suite:
+        reports.refuse(args, "--suite", "full", "plot")
+        if on_gpu != (args.suite == "tiles"):
+            needed = "cpu" if on_gpu else "cuda"
+            raise ValueError(f"--device is {args.device}, but --suite {args.suite} needs {needed}")
     reports.check_options(args)
     torch = require("torch", "bench")
     if args.threads is not None:
         torch.set_num_threads(count("--threads", args.threads))
-    if args.device != "cpu":
-        report, table = bench_gpu.measure(args.device, rounds), bench_gpu.show
-    elif args.model:
-        report, table = bench_model.measure(rounds), bench_model.show
-    else:
-        report, table = _measure(bool(args.full), rounds), show
-    reports.deliver(args, report, lambda: table(report), lambda: plot.figure(report))
+    report = _measure(args, rounds, _gpu(args.device) if on_gpu else torch.device("cpu"))
+    reports.deliver(args, report, lambda: bench_tables.show(report), lambda: plot.figure(report))
+    return 1 if report.get("failed") else 0
 
 
-def _measure(full: bool, rounds: int) -> dict[str, Any]:
-    from .._tools.bench.run import run
+def _measure(args: argparse.Namespace, rounds: int, device: Any) -> dict[str, Any]:
+    from .._tools.bench import cpu, gpu, suites
 
-    cases = grid.full_cases() if full else grid.default_cases()
-    return run(terminal.with_progress(cases), rounds, full=full)
+    if args.suite:
+        return suites.run(_SUITES[args.suite], rounds, device)
+    if args.model:
+        return _measure_model(rounds, device)
+    if device.type != "cpu":
+        return gpu.run(terminal.with_progress(gpu.cases()), device, rounds)
+    cases = grid.full_cases() if args.full else grid.default_cases()
+    return cpu.run(terminal.with_progress(cases), rounds, full=bool(args.full))
 
 
-def _times(value: float | None, digits: int) -> str:
-    return "" if value is None else f"{value:.{digits}f}x"
+def _measure_model(rounds: int, device: Any) -> dict[str, Any]:
+    require("transformers", "transformers")
+    from .._tools.bench import model
+
+    cases, skipped = list(model.CASES), {}
+    if device.type == "cpu" and not model.has_bfloat16_products():
+        cases = [case for case in cases if (case.dtype, case.step) != ("bfloat16", "train")]
+        reason = "PyTorch has no fast bfloat16 matrix products for this CPU"
+        skipped["training in bfloat16"] = reason
+        print(f"Skipped training in bfloat16: {reason}", file=sys.stderr)
+    report = model.run(model.gemma_config(), terminal.with_progress(cases), rounds, device)
+    return report | {"skipped": skipped}
 
 
-def show(report: dict[str, Any]) -> None:
-    machine = report["machine"]
-    say(f"{machine['cpu']}, {machine['instruction_set']}, {machine['threads']} threads")
-    rows = []
-    for row in report["rows"]:
-        peer = fastest_peer(row)
-        case = "{framework} {op} {model} {batch}x{tokens} {dtype}".format(**row)
-        rows.append(
-            (
-                case.removeprefix("torch ").replace("gemma3-", ""),
-                row["mode"],
-                duration(row["seconds"][grid.OURS]),
-                _times(ratio(row, grid.OURS, grid.LIMIT), 2),
-                _times(ratio(row, grid.EAGER), 1),
-                _times(ratio(row, grid.COMPILED), 1),
-                _times(ratio(row, peer), 2),
-                peer or "",
-            )
-        )
-    speed_ups = ["speed-up over eager", "over compiled", "over the fastest peer", "which is"]
-    show_table(["case", "mode", "qknorm", "time over a copy", *speed_ups], rows, text_columns=2)
-    show_table(
-        ["measure (the worst case, unless it is a geometric mean)", "value", "target", ""],
-        [
-            (t["measure"], f"{t['value']:.2f}", t["target"], "met" if t["met"] else "MISSED")
-            for t in report["targets"]
-        ],
-        text_columns=1,
-    )
-    for name, reason in report["skipped"].items():
-        say(f"Skipped {name}: {reason}")
+def _gpu(name: str) -> Any:
+    if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)):
+        raise ValueError(f"--device is {name!r}, but must be cpu, cuda or cuda:N (also for ROCm)")
+    torch, index = require("torch", "bench"), int(match[1] or 0)
+    if index >= (found := torch.cuda.device_count()):
+        seen = "1 GPU" if found == 1 else f"{found or 'no'} GPUs"
+        raise ValueError(f"--device is {name}, but PyTorch {torch.__version__} sees {seen}")
+    return torch.device("cuda", index)

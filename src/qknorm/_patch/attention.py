@@ -5,8 +5,8 @@ from functools import wraps
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as every_module
 
+from .._frontends.torch.private import child_of, has_hooks
 from .classes import STATE, runs_class_forward
 from .families import NORM_NAMES, QUERY_NORM_NAMES, ROPE_NAME, TABLES_ARGUMENT
 from .fusion import FusedNorm, Plan, fused_rope, this_thread
@@ -15,23 +15,14 @@ from .rebind import rebound
 
 def norms_of(layer: nn.Module) -> dict[str, nn.Module]:
     """The norms of a layer's queries and keys. Empty if it is no attention layer with QK-norm."""
-    found = {name: layer._modules.get(name) for name in NORM_NAMES}
+    found = {name: child_of(layer, name) for name in NORM_NAMES}
     norms = {k: v for k, v in found.items() if v is not None and not isinstance(v, nn.Identity)}
     return norms if norms.keys() & QUERY_NORM_NAMES else {}
 
 
 def why_must_be_called(norm: nn.Module) -> str | None:
     """The fused step reads a norm's weights and never calls it. What would notice that?"""
-    if (
-        norm._forward_hooks
-        or norm._forward_pre_hooks
-        or norm._backward_hooks
-        or norm._backward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-    ):
+    if has_hooks(norm):
         return "has a hook, which expects it to be called"
     if "forward" not in norm.__dict__:
         return None
@@ -45,7 +36,7 @@ def why_must_be_called(norm: nn.Module) -> str | None:
 
 def _plan_applies(plan: Plan, layer: nn.Module) -> bool:
     for name, cls in plan.norm_classes:
-        norm: Any = layer._modules.get(name)
+        norm = child_of(layer, name)
         if type(norm) is not cls or why_must_be_called(norm) or not plan.formula.has_eps_of(norm):
             return False
     return True

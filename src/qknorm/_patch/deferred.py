@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.utils._pytree import tree_map_only
+
+from .._frontends.torch.private import tree_map_only
 
 _BETWEEN = "its forward has `{}` between the norm and RoPE"
 

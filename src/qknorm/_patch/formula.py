@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._frontends.torch.private import members_of
 from .._frontends.torch.tensors import for_input
 from .._op import qk_norm, rms_norm
 from .._spec.settings import Norm
@@ -47,9 +48,10 @@ def identify(module: nn.Module) -> Formula:
     unknown = f"{type(module).__name__} is no RMSNorm or LayerNorm that qknorm computes"
     eps_name = next((name for name in EPS_NAMES if getattr(module, name, None) is not None), None)
     # Anything else that it holds could be neutral today, and count once it is trained or loaded.
-    held = {k for k, v in (vars(module) | module._buffers).items() if torch.is_tensor(v) and v.ndim}
-    held |= {*module._parameters, *module._modules}
-    if eps_name is None or not held <= module._parameters.keys() & {"weight", "bias"}:
+    parameters, buffers, children = members_of(module)
+    held = {k for k, v in (vars(module) | buffers).items() if torch.is_tensor(v) and v.ndim}
+    held |= {*parameters, *children}
+    if eps_name is None or not held <= parameters.keys() & {"weight", "bias"}:
         raise Unfusable(unknown)
     with unfusable_on_error(unknown):
         twin, eps = replica(module), getattr(module, eps_name)

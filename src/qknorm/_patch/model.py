@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from torch import nn
 
+from .._frontends.torch.private import check_module_fields
 from .._util.values import flag, type_name
 from . import attention, classes, probe
 from . import norms as other_norms
@@ -16,6 +17,7 @@ from .report import PatchReport
 def patch(model: nn.Module, norms: bool) -> PatchReport:
     _check_model(model)
     flag("norms", norms)
+    check_module_fields()
     layers = {name: m for name, m in model.named_modules() if attention.norms_of(m)}
     if not layers:
         raise ValueError(

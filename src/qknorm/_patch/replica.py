@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._frontends.torch.private import members_of
 from .classes import FORWARD_SLOTS, STATE
 
 _NOT_COPIED = (*FORWARD_SLOTS, STATE, "_hf_hook", "_compiled_call_impl")
@@ -82,12 +83,13 @@ def replica(module: Any) -> Any:
     if hasattr(state.get("config"), "_attn_implementation"):
         twin.config = copy.copy(twin.config)
         twin.config._attn_implementation_internal = "eager"  # the setter would reach sub-configs
-    for name, weight in module._parameters.items():
-        twin._parameters[name] = None if weight is None else nn.Parameter(random(*weight.shape) / 2)
-    for name, buffer in module._buffers.items():
-        twin._buffers[name] = None if buffer is None else _buffer_like(buffer)
-    for name, child in module._modules.items():
-        twin._modules[name] = None if child is None else replica(child)
+    own, copies = members_of(module), members_of(twin)
+    for name, x in own.parameters.items():
+        copies.parameters[name] = None if x is None else nn.Parameter(random(*x.shape) / 2)
+    for name, x in own.buffers.items():
+        copies.buffers[name] = None if x is None else _buffer_like(x)
+    for name, child in own.children.items():
+        copies.children[name] = None if child is None else replica(child)
     return twin
 
 

@@ -4,26 +4,41 @@ import contextlib
 import gc
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
+Setting: TypeAlias = Callable[[Key], AbstractContextManager[object]]
+Clock: TypeAlias = Callable[[Callable[[], object]], float]
 
 _TURN_SECONDS = 0.008
 _SLOW_SECONDS = 0.04  # a function this slow gets only `_SLOW_ROUNDS` turns
 _SLOW_ROUNDS = 3
+_no_setting = contextlib.nullcontext
 
 
 def interleaved(
     functions: Mapping[Key, Callable[[], object]],
     rounds: int,
-    setting: Callable[[Key], AbstractContextManager[object]] = lambda _: contextlib.nullcontext(),
-    turn: Callable[[Callable[[], object]], float] | None = None,
+    setting: Setting[Key] = _no_setting,
+    clock: Clock | None = None,
 ) -> dict[Key, float]:
-    """Seconds per call: the median over rounds, in each of which every function has a turn.
+    """Seconds per call: the median of `take_turns`."""
+    turns = take_turns(functions, rounds, setting, clock)
+    return {key: statistics.median(times) for key, times in turns.items()}
 
-    Each turn runs inside `setting(key)`. `turn` times a function, by default on the host's clock.
+
+def take_turns(
+    functions: Mapping[Key, Callable[[], object]],
+    rounds: int,
+    setting: Setting[Key] = _no_setting,
+    clock: Clock | None = None,
+) -> dict[Key, list[float]]:
+    """Seconds per call in each round, in which every function has a turn inside `setting(key)`.
+
+    The default clock is the host's, over many calls. With it, slow functions sit out some rounds.
     """
     turns: dict[Key, list[float]] = {key: [] for key in functions}
     gc.collect()
@@ -31,15 +46,21 @@ def interleaved(
     try:
         for round_ in range(rounds):
             for key in list(functions)[:: -1 if round_ % 2 else 1]:
-                slow = round_ > 0 and min(turns[key]) > _SLOW_SECONDS
+                slow = clock is None and round_ > 0 and min(turns[key]) > _SLOW_SECONDS
                 if slow and round_ % max(1, (rounds - 1) // (_SLOW_ROUNDS - 1)):
                     continue
                 with setting(key):
                     _wait_until_idle()
-                    turns[key].append((turn or _turn)(functions[key]))
+                    turns[key].append((clock or _turn)(functions[key]))
     finally:
         gc.enable()
-    return {key: statistics.median(times) for key, times in turns.items()}
+    return turns
+
+
+def one_call(function: Callable[[], object]) -> float:
+    """The clock for steps that take up to seconds, and differ little."""
+    gc.collect(0)  # all that is new since the turns began
+    return timeit.timeit(function, number=1)
 
 
 def _turn(function: Callable[[], object]) -> float:

@@ -22,7 +22,8 @@ def run(
     settings, operands, out, upstream, wanted = call
     if out is None:
         made = zip(operands, wanted or (True, operands.k is not None), strict=False)
-        allocators = tuple(_allocator(x) if is_made else None for x, is_made in made)
+        allocator = _on_cpu if launch is None else _on_gpu
+        allocators = tuple(allocator(x) if is_made else None for x, is_made in made)
         prepared = PreparedCall(settings, allocators, attach, launch)
     else:
         prepared = PreparedCall(settings, (), _mark_written, launch)
@@ -31,10 +32,12 @@ def run(
     return kernel.run(operands, out, upstream, prepared, get_num_threads())
 
 
-def _allocator(x: Tensor) -> Allocator:
+def _on_gpu(x: Tensor) -> Allocator:
+    return partial(torch.empty, *x.shape, dtype=x.dtype, device=x.device)  # a tuple is slower
+
+
+def _on_cpu(x: Tensor) -> Allocator:
     """For a contiguous tensor like `x`."""
-    if not x.is_cpu:
-        return partial(torch.empty, tuple(x.shape), dtype=x.dtype, device=x.device)
     strides = [1]
     for size in x.shape[:0:-1]:
         strides.append(strides[-1] * max(size, 1))

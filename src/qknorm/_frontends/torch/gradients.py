@@ -27,6 +27,7 @@ def gradients(settings: Settings, saved: Arrays, dy: Arrays, needed: Wanted) -> 
     wanted = Wanted.given(needed, upstream)
     if not any(wanted):
         return (None,) * len(wanted)
-    check_backward(settings, operands, upstream)  # `.data` or a hook may have swapped a tensor
+    if not is_intercepted():  # the operator checks for itself
+        check_backward(settings, operands, upstream)  # `.data` or a hook may have swapped a tensor
     reason = "the kernels have no second derivative" if again else None
     return router.run(Call(settings, operands, None, upstream, wanted), options, why_plain=reason)

@@ -6,9 +6,11 @@ Importing a name from here looks it up. If it is gone, its public stand-in is us
 
 import pkgutil
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import nn
+from torch.nn.modules import module as every_module
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -25,6 +27,11 @@ PATHS = {
     "AsyncCollectiveTensor": "torch.distributed._functional_collectives:AsyncCollectiveTensor",
     "all_reduce": "torch.distributed._functional_collectives:all_reduce",
     "wait_tensor": "torch.distributed._functional_collectives:wait_tensor",
+    "tree_map_only": "torch.utils._pytree:tree_map_only",
+    "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "current_graph_task_id": "torch._C:_current_graph_task_id",
+    "BackendCompilerFailed": "torch._dynamo.exc:BackendCompilerFailed",
+    "is_mkldnn_bf16_supported": "torch:ops.mkldnn._is_mkldnn_bf16_supported",
 }
 
 
@@ -32,11 +39,31 @@ def _empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dt
     return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 
 
-STAND_INS: dict[str, Any] = {  # each is slower
+STAND_INS: dict[str, Any] = {  # each is slower, or less precise
+    "BackendCompilerFailed": RuntimeError,
+    "is_mkldnn_bf16_supported": lambda: False,
     "empty_strided_cpu": _empty_strided,
     "increment_version": torch.autograd.graph.increment_version,
     "is_tracing": torch.jit.is_tracing,
 }
+
+
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+# What the functions below read. `patch` and `monitor` call `check_module_fields` first.
+MODULE_FIELDS = (
+    "_parameters",
+    "_buffers",
+    "_modules",
+    "_compiled_call_impl",
+    *(f"_{x}" for x in _HOOKS),
+)
+
+
+def _missing(name: str) -> ImportError:
+    return ImportError(
+        f"qknorm needs {name}, which PyTorch {torch.__version__} does not have: "
+        "install PyTorch 2.10 to 2.14, or a newer qknorm"
+    )
 
 
 def __getattr__(name: str) -> Any:
@@ -47,13 +74,55 @@ def __getattr__(name: str) -> Any:
     except (ImportError, AttributeError) as error:
         if name in STAND_INS:
             return STAND_INS[name]
-        raise ImportError(
-            f"qknorm needs {PATHS[name].replace(':', '.')}, which PyTorch {torch.__version__} "
-            "does not have: install PyTorch 2.10 to 2.14, or a newer qknorm"
-        ) from error
+        raise _missing(PATHS[name].replace(":", ".")) from error
 
 
 __getattr__("forward_ad_level")  # it changes, so it cannot be imported
+
+
+def check_module_fields() -> None:
+    wanted = [(nn.Module(), name) for name in MODULE_FIELDS]
+    for owner, name in wanted + [(every_module, f"_global_{x}") for x in _HOOKS]:
+        if not hasattr(owner, name):
+            raise _missing(f"torch.nn.Module's {name}")
+
+
+class Members(NamedTuple):
+    """A module's own dicts, with their entries of None."""
+
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+    children: dict[str, Any]
+
+
+def members_of(module: nn.Module) -> Members:
+    return Members(module._parameters, module._buffers, module._modules)
+
+
+def child_of(module: nn.Module, name: str) -> Any:
+    """The one that is registered, whatever `getattr` would give."""
+    return module._modules.get(name)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def has_compiled_forward(module: nn.Module) -> bool:
+    return hasattr(module.__dict__.get("forward"), "_torchdynamo_orig_callable")
 
 
 def in_forward_mode() -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ..._kernels.cpu import kernel
 from ..._spec.call import Arrays, Call, Options
 from . import devices, direct, fallback, gpu, operator, plain
-from .tensors import is_intercepted, why_no_operator
+from .tensors import any_negated, is_intercepted, why_no_operator
 
 
 def run(
@@ -26,7 +26,8 @@ def run(
     """
     device_type, arrays = call.operands.q.device.type, call.arrays()
     reason = devices.why_no_kernel(device_type) or why_plain
-    if reason is None and not in_operator and is_intercepted():
+    # On the way to the operator, PyTorch also works out a view that is negated by a flag alone.
+    if reason is None and not in_operator and (is_intercepted() or any_negated(arrays)):
         reason = why_no_operator(arrays)
         if reason is None:
             return operator.run(call)

@@ -49,6 +49,10 @@ def is_intercepted() -> bool:
     )
 
 
+def any_negated(tensors: Arrays) -> bool:
+    return any(x is not None and x.is_neg() for x in tensors)
+
+
 def why_no_operator(tensors: Arrays) -> str | None:
     """Why the registered operator is of no use for these tensors."""
     if are_transforms_active() or in_forward_mode():

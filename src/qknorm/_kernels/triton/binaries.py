@@ -17,7 +17,7 @@ from . import kernels, sums
 from .arguments import Layout, Pointers, Scalars, SideLayout, Strides
 from .frequencies import Frequencies, frequencies_of
 from .kinds import Kind
-from .tiling import Tiling, tiling_of
+from .tiling import Tiling, Tuning, tiling_of
 
 _FLOAT_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 
@@ -39,9 +39,9 @@ class Declared:
         self.type, self.multiple_of = type, multiple_of
 
 
-def binaries_of(kind: Kind) -> Binaries:
+def binaries_of(kind: Kind, tuning: Tuning | None = None) -> Binaries:
     """Compile for the current device, and load there."""
-    tiling, real = tiling_of(kind), torch.promote_types(kind.entries.q.dtype, torch.float32)
+    tiling, real = tiling_of(kind, tuning), torch.promote_types(kind.entries.q.dtype, torch.float32)
     forms, scratch = tiling.forms, _pointer(real, 16 // real.itemsize)
     pointers = [
         entry and _pointer(entry.dtype, kind.alignment(name))
@@ -58,7 +58,8 @@ def binaries_of(kind: Kind) -> Binaries:
         gradients = tuple(_pointer(entry.dtype, 1) for entry in summed)
         parts = (sums.Part(Declared("i64", 16), Declared("i64")),) * len(summed)
         widths = tuple(prod(entry.shape) for entry in summed)
-        finish = _compile(sums.finish, (scratch, gradients, parts, widths), sums.THREADS)
+        columns = tuple(map(sums.columns_of, widths))
+        finish = _compile(sums.finish, (scratch, gradients, parts, widths, columns), sums.THREADS)
     return Binaries(kind, tiling, real, measure, stage, finish)
 
 

@@ -77,13 +77,13 @@ class Launch:
                     q, k, strides.positions, strides.cos, strides.sin, middle, length, n
                 )
                 # Triton's launcher takes a value for each constant too, and ignores it.
-                rest = layout, scalars, frequencies, None, None, None
+                rest = _bare((layout, scalars, frequencies, None, None, None))
                 self._stages.append((self._on_grid(binary, q.programs + k.programs), rest))
         if names := summed_parameters(kind):
             widths = (prod(getattr(kind.entries, name).shape) for name in names)
-            programs = sum(_cdiv(width, sums.COLUMNS) for width in widths)
+            programs = sum(_cdiv(width, sums.columns_of(width)) for width in widths)
             self._finish = self._on_grid(binaries.finish, programs)
-            self._parts = tuple(parts.get(name, sums.Part(0, 0)) for name in names)
+            self._parts = _bare(tuple(parts.get(name, sums.Part(0, 0)) for name in names))
             self._summed = [Wanted._fields.index(name) for name in names]
 
     def __call__(self, operands: Arrays, upstream: Arrays | None, results: Arrays) -> None:
@@ -102,7 +102,7 @@ class Launch:
             run(*addresses, scratch, *rest, stream=stream)
         if self._finish:
             gradients = tuple([results[i].data_ptr() for i in self._summed])
-            self._finish(scratch, gradients, self._parts, None, stream=stream)
+            self._finish(scratch, gradients, self._parts, None, None, stream=stream)
         for i in self._staged:
             if Pointers._fields[i].endswith("_out"):
                 given[i].detach().copy_(tensors[i])
@@ -121,6 +121,11 @@ class Launch:
     def _on_grid(self, binary: Any, programs: int) -> Any:
         self.grids.append(programs)
         return binary[programs, 1, 1]
+
+
+def _bare(value: Any) -> Any:
+    """Triton 3.6's launcher takes several times as long over a named tuple."""
+    return tuple(map(_bare, value)) if isinstance(value, tuple) else value
 
 
 def _groups_to_measure(form: Form) -> int:

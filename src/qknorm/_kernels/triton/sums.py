@@ -10,9 +10,8 @@ import triton.language as tl
 
 from .tiles import Pair, Tile, parameter_rows, store
 
-# A program of `finish` reads one 32-byte sector from each row, and eight vectors in each thread.
-THREADS, COLUMNS = 256, 8
-_ROWS, _COLUMNS = tl.constexpr(1024), tl.constexpr(COLUMNS)
+THREADS, _TILE = 256, tl.constexpr(8192)  # of `finish`: eight vectors in each thread
+_FEWEST_COLUMNS = 8  # one 32-byte sector of each row
 
 
 class Part(NamedTuple):
@@ -20,6 +19,11 @@ class Part(NamedTuple):
 
     offset: Any
     rows: Any
+
+
+def columns_of(width: int) -> int:
+    """Of a program of `finish`, so that a wide parameter has about one for each multiprocessor."""
+    return min(max(_FEWEST_COLUMNS, triton.next_power_of_2(width) // 128), _TILE.value)
 
 
 @triton.jit
@@ -43,24 +47,36 @@ def store_sums(
 
 @triton.jit
 def _add_up(
-    sums: tl.tensor, rows: tl.tensor, gradient: tl.tensor, block: tl.tensor, width: tl.constexpr
+    sums: tl.tensor,
+    rows: tl.tensor,
+    gradient: tl.tensor,
+    first_column: tl.tensor,
+    width: tl.constexpr,
+    columns: tl.constexpr,
 ) -> None:
-    column = block * _COLUMNS + tl.arange(0, _COLUMNS)
+    column = first_column + tl.arange(0, columns)
     live = column < width
-    total = tl.zeros((_COLUMNS,), tl.float64)  # so that error does not grow with the rows
-    for first in range(0, rows, _ROWS):
-        row = tl.cast(first, tl.int64) + tl.arange(0, _ROWS)[:, None]
+    total = tl.full((columns,), 0, tl.float64)  # so that error does not grow with the rows
+    for first in range(0, rows, _TILE // columns):
+        row = tl.cast(first, tl.int64) + tl.arange(0, _TILE // columns)[:, None]
         part = tl.load(sums + row * width + column[None, :], (row < rows) & live[None, :], other=0)
         total += tl.sum(part, 0).to(tl.float64)
     tl.store(gradient + column, total.to(sums.dtype.element_ty), live)
 
 
 @triton.jit
-def finish(scratch: tl.tensor, gradients: tl.tuple, parts: tl.tuple, widths: tl.constexpr) -> None:
+def finish(
+    scratch: tl.tensor,
+    gradients: tl.tuple,
+    parts: tl.tuple,
+    widths: tl.constexpr,
+    columns: tl.constexpr,
+) -> None:
     """Each program writes a few columns of one gradient, in that gradient's dtype."""
     block = tl.program_id(0)
     for i in tl.static_range(len(gradients)):
-        blocks = (widths[i] + _COLUMNS - 1) // _COLUMNS
+        blocks = (widths[i] + columns[i] - 1) // columns[i]
         if (block >= 0) & (block < blocks):
-            _add_up(scratch + parts[i].offset, parts[i].rows, gradients[i], block, widths[i])
+            sums, first = scratch + parts[i].offset, block * columns[i]
+            _add_up(sums, parts[i].rows, gradients[i], first, widths[i], columns[i])
         block -= blocks

@@ -14,7 +14,7 @@ _LONGEST_GROUP = 8192  # elements that stay in registers, in float32
 
 
 class Tuning(NamedTuple):
-    """The sizes for heads that are normalised alone. `qknorm bench --suite tiles` tries others.
+    """The sizes for heads that are normalised alone. `make sweep` tries others.
 
     Attributes:
         threads: The fewest of a program.
@@ -43,9 +43,9 @@ class Tiling(NamedTuple):
     forms: dict[str, Form]  # of each side that has work to do
 
 
-def tiling_of(kind: Kind) -> Tiling:
+def tiling_of(kind: Kind, tuning: Tuning | None = None) -> Tiling:
     """A thread takes two vectors of a head."""
-    settings, tuning = kind.settings, TUNINGS["backward" if kind.wanted else "forward"]
+    settings, tuning = kind.settings, tuning or TUNINGS["backward" if kind.wanted else "forward"]
     dim, item_size = kind.entries.q.shape[-1], kind.entries.q.dtype.itemsize
     head_counts = {s: prod(x.shape[:-1]) for s in "qk" if (x := kind.entry(s)) is not None}
     per_thread, slots = 2 * VECTOR_BYTES // item_size, next_power_of_2(cdiv(dim, 2))

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
 from ..._spec.presets import preset
 from ..._spec.settings import Array, LayerConfig
 
-Mode = Literal["forward", "out", "train"]
-"""Forward with fresh outputs, forward with `out=`, and forward plus backward."""
+Mode = Literal["forward", "out", "train", "backward", "graph"]
+"""Forward with fresh outputs or `out=`, forward plus backward, backward, and in a CUDA graph."""
 
-OURS, LIMIT = "qknorm", "copy"
+OURS, LIMIT, EMPTY = "qknorm", "copy", "an empty kernel"
 EAGER, COMPILED = "transformers eager", "transformers compiled"
 AVX2, TRANSPOSED, PACKED = "qknorm, AVX2", "qknorm, transposed", "qknorm, packed QKV"
 LARGE_BYTES = 8_000_000
@@ -34,6 +34,8 @@ class Case:
 
     @property
     def config(self) -> LayerConfig:
+        if self.model == "qwen3-8b":  # its heads, since the other sizes cost the op nothing
+            return replace(preset("gemma3-27b")[0], num_kv_heads=8, query_scale=128**-0.5)
         return preset(self.model)[0]
 
     @property
@@ -56,6 +58,7 @@ class Contender:
     # Turns what `run` gives into the outputs, then the gradients of the inputs and the weights.
     results: Callable[..., Sequence[Array]] = lambda results: results
     setting: Callable[[], AbstractContextManager[object]] = nullcontext
+    calls: int = 1  # of the op, in one `run`
 
 
 class Unavailable(Exception):

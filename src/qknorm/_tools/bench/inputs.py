@@ -86,7 +86,10 @@ class Inputs:
             out.zero_()
         with contender.setting():
             found: Sequence[Array] = contender.results(contender.run())
-        expected = self._expected[: None if contender.mode == "train" else len(self.xs)]
+        outputs, gradients = self._expected[: len(self.xs)], self._expected[len(self.xs) :]
+        expected = {"train": outputs + gradients, "backward": gradients}.get(
+            contender.mode, outputs
+        )
         for got, wanted in zip(found, expected, strict=True):
             difference = torch.as_tensor(got).detach().reshape(wanted.shape) - wanted
             error = float(difference.abs_().max() / max(wanted.max(), -wanted.min()))

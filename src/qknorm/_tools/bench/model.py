@@ -1,10 +1,9 @@
-"""A whole transformers model, patched and unpatched. `run` returns what `--json` writes."""
+"""A whole transformers model, patched and unpatched."""
 
 import copy
-import gc
 import statistics
-import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -12,12 +11,14 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, Gemma3TextConfig
 
+from ..._frontends.torch import fallback, private
 from ..._patch import patch
 from ..._spec.presets import preset
-from ..machine import describe_machine
+from ..timing import one_call, take_turns
 from . import allocator
+from .report import Report, new_report
+from .targets import judge, model_targets
 
-FORMAT = {"format": "qknorm-bench-model", "version": 1}
 PRESET = "gemma3-270m"
 VOCABULARY = 262_144
 DECODE_STEPS = 8  # in each turn
@@ -46,9 +47,7 @@ CASES = tuple(
 
 def has_bfloat16_products() -> bool:
     """Without oneDNN's, PyTorch takes minutes over one bfloat16 backward pass of this model."""
-    return bool(
-        torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+    return torch.backends.mkldnn.is_available() and private.is_mkldnn_bf16_supported()
 
 
 def gemma_config() -> Any:
@@ -66,34 +65,32 @@ def gemma_config() -> Any:
     return Gemma3TextConfig(**options)
 
 
-def run(config: Any, cases: Iterable[Case], rounds: int) -> dict[str, Any]:
-    pinned = allocator.pin_thresholds()
+def run(config: Any, cases: Iterable[Case], rounds: int, device: torch.device) -> Report:
+    report = new_report("qknorm-bench-model", rounds, allocator_pinned=allocator.pin_thresholds())
     torch.manual_seed(0)
-    own = AutoModelForCausalLM.from_config(config)
+    with device:
+        own = AutoModelForCausalLM.from_config(config)
     patched = copy.deepcopy(own, {id(p): p for p in own.parameters()})  # one set of weights
-    report = patch(patched)
-    if report.skipped:
-        raise ValueError(f"this release of transformers cannot be measured. {report}")
-    models = {"unpatched": own, "patched": patched}
-    rows = [_measure(models, case, rounds) for case in cases]
-    return FORMAT | {
-        "machine": describe_machine() | {"threads": torch.get_num_threads()},
-        "rounds": rounds,
-        "allocator_pinned": pinned,
-        "parameters": own.num_parameters(),
-        "rows": rows,
-    }
+    if (outcome := patch(patched)).skipped:
+        raise ValueError(f"this release of transformers cannot be measured. {outcome}")
+    with fallback.forbidden():
+        rows = [_measure({"unpatched": own, "patched": patched}, case, rounds) for case in cases]
+    sizes = {"device": str(device), "parameters": own.num_parameters()}
+    return report | sizes | {"rows": rows, "targets": judge(model_targets(rows))}
 
 
 def _measure(models: dict[str, Any], case: Case, rounds: int) -> dict[str, Any]:
     own = models["unpatched"]
     for weight in own.parameters():  # as `from_pretrained` does, this leaves RoPE's frequencies
         weight.data = weight.data.to(getattr(torch, case.dtype))
-    ids = torch.randint(own.config.vocab_size, (1, case.tokens))
+    ids = torch.randint(own.config.vocab_size, (1, case.tokens), device=own.device)
     for model in models.values():
         model.train(case.step == "train")
+    finish = partial(torch.get_device_module(own.device).synchronize, own.device)
     with torch.set_grad_enabled(case.step == "train"):
-        turns = _take_turns(_steps(models, case, ids), rounds)
+        steps = _steps(models, case, ids)
+        turns = take_turns(steps, 1 + rounds, clock=lambda f: one_call(lambda: (f(), finish())))
+    turns = {name: times[1:] for name, times in turns.items()}  # the first round warms up
     ratios = sorted(a / b for a, b in zip(turns["unpatched"], turns["patched"], strict=True))
     calls = DECODE_STEPS if case.step == "decode" else 1
     row = case._asdict() | {
@@ -145,18 +142,6 @@ def _steps(models: dict[str, Any], case: Case, ids: Tensor) -> dict[str, Callabl
 
     make = {"prefill": prefill, "decode": decode, "train": train}[case.step]
     return {name: make(model) for name, model in models.items()}
-
-
-def _take_turns(steps: dict[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    """A step takes up to seconds and differences are small, so each turn is one call."""
-    turns: dict[str, list[float]] = {name: [] for name in steps}
-    for round_ in range(1 + rounds):
-        gc.collect()
-        for name in list(steps)[:: -1 if round_ % 2 else 1]:
-            start = time.perf_counter()
-            steps[name]()
-            turns[name].append(time.perf_counter() - start)
-    return {name: times[1:] for name, times in turns.items()}  # the first round warms up
 
 
 def saved_bytes(model: Any, part: str, ids: Tensor) -> int:

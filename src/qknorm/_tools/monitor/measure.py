@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ..._frontends.torch.private import disable_current_modes
 from .records import Heads
 
 Seen = Callable[[slice], Tensor]
@@ -57,7 +57,7 @@ def measure(call: AttentionCall) -> Totals | None:
     if not call.q.numel() or not call.k.numel():
         return None
     # Selective checkpointing replays saved products in order, and must not be handed ours.
-    with _disable_current_modes(), torch.no_grad():
+    with disable_current_modes(), torch.no_grad():
         with torch.autocast(call.q.device.type, enabled=False):
             totals = _totals(call)
         return totals if totals.queries.any() else None

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..._frontends.torch import private
+from ..._frontends.torch.private import current_graph_task_id
 from ..._util.values import flag, type_name
 from ...torch import Attention, QKNorm
 from . import qknorm_layers, transformers_layers
@@ -27,7 +29,7 @@ class _Hook:
     def __call__(self, module: nn.Module, *_: object) -> None:
         if torch.compiler.is_compiling() or self._action is None:
             return
-        if torch._C._current_graph_task_id() == -1:  # no backward pass is under way
+        if current_graph_task_id() == -1:  # no backward pass is under way
             self._action(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -161,8 +163,7 @@ def _warn(message: str) -> None:
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    forward = module.__dict__.get("forward")
-    return module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable")
+    return private.is_compiled_in_place(module) or private.has_compiled_forward(module)
 
 
 def _names_in(model: object) -> dict[nn.Module, str]:
@@ -172,7 +173,8 @@ def _names_in(model: object) -> dict[nn.Module, str]:
         raise TypeError(
             f"model is a {type(model).__name__}, but must be the module that each step calls"
         )
-    if model._compiled_call_impl is not None:
+    private.check_module_fields()
+    if private.is_compiled_in_place(model):
         raise ValueError(
             "model was compiled in place, where its passes cannot be counted: "
             "monitor the result of torch.compile(model) instead"
