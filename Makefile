@@ -6,6 +6,12 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*/*.*)
 TORCH ?= torch==2.14.1
 TORCHVISION ?= torchvision==0.29.1
 OLD_TRITON := triton==3.6.0
+# The op and its errors, the layers and the patch, with a few cases of each slow back end.
+QUICK := tests/op/test_conformance.py tests/op/test_pitfalls.py tests/op/test_errors.py \
+	tests/op/test_repeats.py tests/frontends/test_torch.py tests/layers/test_torch_layers.py \
+	tests/patch/test_patch.py
+NOT_QUICK := (triton and not bfloat16-gemma) or (jax and not float32-gemma) or guarded or odd or \
+	any_shape or compile or derivatives or export or opcheck
 
 .PHONY: run test quick old-triton lint bench gpu sweep fuzz mutants sanitize emulate versions packages clean
 
@@ -16,7 +22,7 @@ test: $(VENV)/.test-tools
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadgroup
 
 quick: $(VENV)/.test-tools
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 @tests/quick.txt
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 $(QUICK) -k "not ($(NOT_QUICK))"
 
 old-triton: $(VENV)/.test-tools $(VENV)/old-triton
 	PYTHONPATH=$(VENV)/old-triton $(BIN)/pytest -q -n 2 tests/triton/test_triton_compile.py

@@ -26,7 +26,9 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: |  # the last is the default, and make versions takes the other
+            3.12
+            3.11
       - run: sudo apt-get update && sudo apt-get install --yes clang libomp-dev
         if: matrix.command == 'make packages'
       - run: ${{ matrix.command }}

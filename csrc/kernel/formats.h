@@ -55,6 +55,7 @@ struct BFloat16 {
   // Rounds up when the dropped half, with the kept half's last bit to break ties, is over 0x8000.
   // A NaN whose payload is all ones would round up to zero. None gets here: arithmetic makes
   // none, and `with_plain_nans` removes those of float32 weights and tables.
+  // avx512_bf16's own conversion is not used, since it flushes subnormal results to zero.
   static QKNORM_INLINE Words narrow(Words even, Words odd) {
 #if defined(QKNORM_AVX512)
     const __m512i e = (__m512i)even, o = (__m512i)odd;

@@ -34,6 +34,7 @@ def test_a_text_without_ascii_needs_no_byte_order_mark(tmp_path, text, encoding)
         "",
         "a",
         "hi",
+        "ok!\n",
         "é",
         "🙂",
         "1,2,3,4\n",
@@ -47,7 +48,7 @@ def test_a_short_or_odd_text_in_utf_8_is_read_as_it_is(tmp_path, text):
     assert read_text(tmp_path / "a", 1000) == text
 
 
-@pytest.mark.parametrize("text", ["ok!\n", "ÀÉÎÕÜàéîõü", "\x1b[31mred\x1b[0m"], ids=ascii)
+@pytest.mark.parametrize("text", ["ÀÉÎÕÜàéîõü", "\x1b[31mred\x1b[0m"], ids=ascii)
 def test_a_byte_order_mark_settles_a_text_that_could_pass_for_utf_16(tmp_path, text):
     (tmp_path / "a").write_text(text, "utf-8-sig")
     assert read_text(tmp_path / "a", 1000) == text

@@ -44,7 +44,12 @@ def run(args: argparse.Namespace) -> int:
     torch = require("torch", "bench")
     if args.threads is not None:
         torch.set_num_threads(count("--threads", args.threads))
-    report = _measure(args, rounds, _gpu(args.device) if on_gpu else torch.device("cpu"))
+    from .._frontends.torch.fallback import FallbackError
+
+    try:
+        report = _measure(args, rounds, _gpu(args.device) if on_gpu else torch.device("cpu"))
+    except FallbackError as error:
+        raise ValueError(f"the kernel cannot be measured: {error}") from None
     reports.deliver(args, report, lambda: bench_tables.show(report), lambda: plot.figure(report))
     return 1 if report.get("failed") else 0
 

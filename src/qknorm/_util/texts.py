@@ -30,7 +30,9 @@ def read_text(path: Path, max_bytes: int) -> str:
     """The text of a UTF-8, UTF-16 or UTF-32 file, with `\\n` for every line end."""
     from charset_normalizer import from_bytes  # here, since only `--text` needs it
 
-    if (text := from_bytes(_read_bytes(path, max_bytes), cp_isolation=_UNICODE).best()) is None:
+    # By default, a short text with some punctuation would read better to it as UTF-16.
+    readings = from_bytes(_read_bytes(path, max_bytes), cp_isolation=_UNICODE, threshold=0.6)
+    if (text := next((r for r in readings if r.encoding == "utf_8"), readings.best())) is None:
         raise ValueError(f"{path} is not UTF-8, UTF-16 or UTF-32 text: save it as UTF-8")
     return str(text).replace("\r\n", "\n").replace("\r", "\n")
 

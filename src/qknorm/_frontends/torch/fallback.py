@@ -12,7 +12,7 @@ _announced: set[str] = set()
 _is_forbidden = False
 
 
-class FallbackError(ValueError):
+class FallbackError(RuntimeError):
     """Plain code was about to run inside `forbidden()`."""
 
     def __init__(self, device_type: str, reason: str) -> None:

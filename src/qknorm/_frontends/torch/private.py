@@ -44,7 +44,7 @@ STAND_INS: dict[str, Any] = {  # each is slower, or less precise
     "is_mkldnn_bf16_supported": lambda: False,
     "empty_strided_cpu": _empty_strided,
     "increment_version": torch.autograd.graph.increment_version,
-    "is_tracing": torch.jit.is_tracing,
+    "is_tracing": torch.jit.is_tracing,  # type: ignore[attr-defined]
 }
 
 

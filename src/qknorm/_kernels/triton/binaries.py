@@ -43,11 +43,8 @@ def binaries_of(kind: Kind, tuning: Tuning | None = None) -> Binaries:
     """Compile for the current device, and load there."""
     tiling, real = tiling_of(kind, tuning), torch.promote_types(kind.entries.q.dtype, torch.float32)
     forms, scratch = tiling.forms, _pointer(real, 16 // real.itemsize)
-    pointers = [
-        entry and _pointer(entry.dtype, kind.alignment(name))
-        for name in Pointers._fields
-        for entry in [kind.entry(name)]
-    ]
+    entries = {name: kind.entry(name) for name in Pointers._fields}
+    pointers = [x and _pointer(x.dtype, kind.alignment(name)) for name, x in entries.items()]
     arguments = *pointers, scratch, *_numbers(kind, real), forms.get("q"), forms.get("k")
     measure = stage = finish = None
     if any(form.normalises and not form.fits for form in forms.values()):
@@ -85,8 +82,12 @@ def _numbers(kind: Kind, real: torch.dtype) -> tuple[Layout, Scalars, Frequencie
     def strides(pointer: str) -> Strides:
         return Strides(*[Declared("i64", kind.alignment(pointer))] * len(Strides._fields))
 
-    q, k = (SideLayout(*[strides(s)] * 3, count, count, offset, offset, offset) for s in "qk")
-    layout = Layout(q, k, *map(strides, ("positions", "cos", "sin")), count, size, count)
+    def side(name: str) -> SideLayout:
+        x = strides(name)
+        return SideLayout(x, x, x, count, count, offset, offset, offset)
+
+    positions, table = strides("positions"), strides("cos")
+    layout = Layout(side("q"), side("k"), positions, table, table, count, size, count)
     frequencies = None
     if kind.entries.positions is not None:
         ratios = frequencies_of(2.0, 1.0, kind.settings.rotary_dim // 2).ratios

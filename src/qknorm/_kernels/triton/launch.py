@@ -11,7 +11,7 @@ from ..._spec.call import Arrays, Call, Wanted
 from . import sums
 from .arguments import STATISTICS, Form, Layout, Pointers, Scalars, SideLayout, Strides
 from .binaries import Binaries, summed_parameters
-from .frequencies import frequencies_of
+from .frequencies import Frequencies, frequencies_of
 from .layout import placement_of
 from .tiling import Tiling
 
@@ -19,6 +19,7 @@ from .tiling import Tiling
 _MOST_PROGRAMS = 2**22
 _MOST_SUMMED_STEPS = 32  # which a float32 sum can take without losing digits
 _NO_SIDE = SideLayout(Strides(), Strides(), Strides(), 0, 0, 0, 0, 0)
+_NO_SUMS = sums.Part(0, 0)
 
 
 class Launch:
@@ -29,61 +30,46 @@ class Launch:
     """
 
     def __init__(self, binaries: Binaries, call: Call, steps: int | None = None) -> None:
-        kind, forms, settings = binaries.kind, binaries.tiling.forms, call.settings
+        kind, forms = binaries.kind, binaries.tiling.forms
         (outer, middle, length), strides, staged = placement_of(kind, call)
         rows = outer * middle
         steps = steps or _steps(binaries.tiling, rows, length)
         self._device, self._scratch_size = kind.device, 0
         self._staged = {Pointers._fields.index(name): copy for name, copy in staged.items()}
 
-        sides, measuring, parts = {}, {}, {}
+        writing, measuring, parts = {}, {}, {}
         for side, form in forms.items():
-            runs = _cdiv(length, form.tile_tokens * steps)
-            groups = rows * length * _groups_to_measure(form)
-            for part in ("weight", "bias"):
-                per_head, offset = getattr(form, f"{part}_per_head"), self._scratch_size
-                count = rows * runs * (1 if per_head else form.head_blocks)
-                parts[f"{side}_{part}"] = sums.Part(offset, count)
-                if getattr(form, f"sums_{part}"):
-                    self._reserve(count * form.dim * (form.heads if per_head else 1))
-            sides[side] = SideLayout(
-                *(getattr(strides, name) for name in (side, f"{side}_dy", f"{side}_out")),
-                programs=rows * runs * form.head_blocks * form.slot_blocks,
-                runs=runs,
-                weight_sums=parts[f"{side}_weight"].offset,
-                bias_sums=parts[f"{side}_bias"].offset,
-                statistics=self._scratch_size,
-            )
-            self._reserve(groups * STATISTICS)
-            measuring[side] = sides[side]._replace(programs=groups, runs=length)
+            runs, groups = _cdiv(length, form.tile_tokens * steps), _groups_to_measure(form)
+            weight = self._reserve_sums(form, rows * runs, form.sums_weight, form.weight_per_head)
+            bias = self._reserve_sums(form, rows * runs, form.sums_bias, form.bias_per_head)
+            statistics = self._reserve(rows * length * groups * STATISTICS)
+            x, dy, out = (getattr(strides, side + suffix) for suffix in ("", "_dy", "_out"))
+            programs = rows * runs * form.head_blocks * form.slot_blocks
+            own = SideLayout(x, dy, out, programs, runs, weight.offset, bias.offset, statistics)
+            writing[side] = own
+            measuring[side] = own._replace(programs=rows * length * groups, runs=length)
+            parts |= {f"{side}_weight": weight, f"{side}_bias": bias}
         self._new_scratch = partial(
             torch.empty, self._scratch_size, dtype=binaries.scratch_dtype, device=kind.device
         )
 
-        # A positive eps stays positive in float32.
-        least = 2.0**-126 if settings.eps and binaries.scratch_dtype == torch.float32 else 0.0
-        scalars = Scalars(
-            max(settings.eps**0.5, least), settings.weight_offset, settings.query_scale
-        )
-        frequencies = None
-        if call.operands.positions is not None:
-            frequencies = frequencies_of(settings.base, settings.factor, settings.rotary_dim // 2)
         self.grids: list[int] = []
         self._stages, self._finish = [], None
-        for binary, both, n in ((binaries.measure, measuring, 1), (binaries.stage, sides, steps)):
-            q, k = (both.get(side, _NO_SIDE) for side in "qk")
-            if q.programs + k.programs:
-                layout = Layout(
-                    q, k, strides.positions, strides.cos, strides.sin, middle, length, n
-                )
+        angles, numbers = (strides.positions, strides.cos, strides.sin), _numbers(call)
+        for binary, sides, n in (
+            (binaries.measure, measuring, 1),
+            (binaries.stage, writing, steps),
+        ):
+            q, k = sides.get("q", _NO_SIDE), sides.get("k", _NO_SIDE)
+            if programs := q.programs + k.programs:
                 # Triton's launcher takes a value for each constant too, and ignores it.
-                rest = _bare((layout, scalars, frequencies, None, None, None))
-                self._stages.append((self._on_grid(binary, q.programs + k.programs), rest))
+                rest = Layout(q, k, *angles, middle, length, n), *numbers, None, None, None
+                self._stages.append((self._on_grid(binary, programs), _bare(rest)))
         if names := summed_parameters(kind):
             widths = (prod(getattr(kind.entries, name).shape) for name in names)
             programs = sum(_cdiv(width, sums.columns_of(width)) for width in widths)
             self._finish = self._on_grid(binaries.finish, programs)
-            self._parts = _bare(tuple(parts.get(name, sums.Part(0, 0)) for name in names))
+            self._parts = _bare(tuple(parts.get(name, _NO_SUMS) for name in names))
             self._summed = [Wanted._fields.index(name) for name in names]
 
     def __call__(self, operands: Arrays, upstream: Arrays | None, results: Arrays) -> None:
@@ -115,12 +101,31 @@ class Launch:
                 tensors[i].copy_(given[i].detach())
         return tuple(tensors)
 
-    def _reserve(self, elements: int) -> None:
+    def _reserve(self, elements: int) -> int:
+        """The offset of so many in the scratch memory."""
+        offset = self._scratch_size
         self._scratch_size += _cdiv(elements, 16) * 16
+        return offset
+
+    def _reserve_sums(self, form: Form, runs: int, is_wanted: bool, per_head: bool) -> sums.Part:
+        if not is_wanted:
+            return _NO_SUMS
+        rows, heads = (runs, form.heads) if per_head else (runs * form.head_blocks, 1)
+        return sums.Part(self._reserve(rows * heads * form.dim), rows)
 
     def _on_grid(self, binary: Any, programs: int) -> Any:
         self.grids.append(programs)
         return binary[programs, 1, 1]
+
+
+def _numbers(call: Call) -> tuple[Scalars, Frequencies | None]:
+    settings, frequencies = call.settings, None
+    if call.operands.positions is not None:
+        frequencies = frequencies_of(settings.base, settings.factor, settings.rotary_dim // 2)
+    # A positive eps stays positive in float32.
+    least = 2.0**-126 if settings.eps and call.operands.q.dtype != torch.float64 else 0.0
+    floor = max(settings.eps**0.5, least)
+    return Scalars(floor, settings.weight_offset, settings.query_scale), frequencies
 
 
 def _bare(value: Any) -> Any:

@@ -59,7 +59,7 @@ def placement_of(kind: Kind, call: Call) -> Placement:
             return Strides()
         own = strides[name]
         head = own[-2] if len(own) == len(tokens) + 2 else 0
-        return Strides(*[0] * padding, *(own[axis] for _, axis in axes), head)
+        return Strides._make([0] * padding + [own[axis] for _, axis in axes] + [head])
 
     return Placement(
         (1,) * padding + tuple(size for size, _ in axes),

@@ -34,7 +34,8 @@ def time_case(
     clocks: Mapping[str, Clock | None],
 ) -> list[dict[str, Any]]:
     """A row for each mode, with each clock's seconds. Raises if plain code would run as ours."""
-    case, rows = inputs.case, {}
+    case = inputs.case
+    rows: dict[str, dict[str, Any]] = {}
     fields = {n: getattr(case, n) for n in ("framework", "op", "model", "batch", "tokens", "dtype")}
     fields |= {"bytes": sum(x.nbytes for x in inputs.xs), "largest_bytes": inputs.xs[0].nbytes}
     with fallback.forbidden():

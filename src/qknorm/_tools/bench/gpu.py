@@ -5,6 +5,7 @@ import timeit
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -61,7 +62,7 @@ def _limit(inputs: Inputs) -> Iterator[Contender]:
         yield _in_a_graph(EMPTY, lambda: empty[(1,)](x, x, x, x, 1, 1))
 
 
-def _in_a_graph(name: str, function: Callable[[], object]) -> Contender:
+def _in_a_graph(name: str, function: Callable[[], Any]) -> Contender:
     function()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -1,6 +1,6 @@
 """The host's time for a repeated call on a GPU. It needs no GPU, since the driver is a stub."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from unittest import mock
 
@@ -27,7 +27,10 @@ def rows(rounds: int, device: torch.device) -> Iterator[Row]:
             inputs = Inputs(Case("qk_norm", model, 1, 1, "bfloat16"))
             for mode, out in (("forward", None), ("out", tuple(inputs.outs))):
                 call = ours.call(inputs, inputs.xs + inputs.weights, out)
-                functions = {_PLAIN: partial(plain, *inputs.xs), OURS: call}
+                functions: dict[str, Callable[[], object]] = {
+                    _PLAIN: partial(plain, *inputs.xs),
+                    OURS: call,
+                }
                 for function in functions.values():
                     function()  # which compiles
                 yield {"case": f"{inputs.case} {mode}", "seconds": interleaved(functions, rounds)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import product
+from typing import Any
 
 import torch
 
@@ -27,7 +28,7 @@ def _step(inputs: Inputs, norm: Norm, per_head: bool, train: bool) -> Callable[[
     weights = [torch.randn(x.shape[-2 if per_head else -1 :]).to(x.dtype) for x in inputs.xs]
     names = ["q", "k", "q_weight", "k_weight", *["q_bias", "k_bias"] * (norm.kind == "layer")]
     leaves = [x.detach().requires_grad_(train) for x in (inputs.xs + 2 * weights)[: len(names)]]
-    arguments = dict(zip(names, leaves, strict=True))
+    arguments: dict[str, Any] = dict(zip(names, leaves, strict=True))
 
     def forward() -> tuple[torch.Tensor, torch.Tensor]:
         return qk_norm(**arguments, norm=norm, rope=Rope(), positions=inputs.positions)
