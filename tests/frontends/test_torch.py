@@ -251,6 +251,18 @@ def test_export_with_a_dynamic_length_survives_saving(strict):
     check_forward(map_arrays(from_torch, results), arguments | longer)
 
 
+def test_the_operators_keep_the_arguments_that_exported_programs_hold():
+    released = (
+        "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? q_bias, Tensor? k_bias, "
+        "Tensor? positions, Tensor? cos, Tensor? sin, int kind, float eps, float weight_offset, "
+        "bool whole_projection, bool after_rope, SymInt rotary_dim, bool interleaved, float base, "
+        "float factor, float query_scale, bool has_head_axis"
+    )
+    for name, first in (("forward", ""), ("backward", "Tensor? dq, Tensor? dk, bool[] wanted, ")):
+        old = torch._C.parse_schema(f"qknorm::{name}({first}{released}) -> Tensor[]")
+        assert getattr(torch.ops.qknorm, name).default._schema.is_backward_compatible_with(old)
+
+
 def test_opcheck(dtype):
     operators = torch.ops.qknorm
     assert set(torch.library.opcheck(operators.forward, operator_arguments(dtype)).values()) == {

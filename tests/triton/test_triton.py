@@ -1,6 +1,7 @@
 """What the Triton kernels need beyond the conformance suite: their own paths, and their memory."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import mpmath
@@ -81,9 +82,9 @@ def planned(call):
 def test_the_grid_stays_within_the_limits_of_cuda_and_rocm(tokens):
     x = torch.empty(tokens, 8192, dtype=torch.bfloat16, device="meta")
     plan = planned(Call(rms_norm_settings(1e-6, 1.0), Operands(x), Results(x)))
-    (programs,), ((_, (layout, *_)),) = plan.grids, plan._stages
+    (programs,) = plan.grids
     threads = 512  # for 8,192 channels, at two vectors of eight in each
-    assert programs * threads < 2**32 and programs * layout.steps >= tokens
+    assert programs * threads < 2**32 and programs * plan.steps >= tokens
 
 
 @pytest.mark.parametrize(("heads", "d"), [((8, 4), 256), ((32, 16), 128), ((32, 8), 128)], ids=str)
@@ -139,6 +140,14 @@ def test_every_layout_gives_the_same_bits_in_place_and_out(triton, layout):
     triton.forward(**arguments | views, out=(views["q"], views["k"]))
     assert all(map(same_bits, views.values(), expected))
     check_forward(expected, arguments)
+
+
+def test_a_tables_halves_may_differ_in_dtype_and_alignment(triton):
+    arguments, upstream = random_call(BF16, table=True)
+    rows = np.zeros((2, 5, 36), np.float32)  # aligned for float32, but not for bfloat16
+    rows[..., :32] = arguments["rope"].sin
+    table = dataclasses.replace(arguments["rope"], sin=rows[..., :32])
+    conforms(triton, arguments | {"rope": table}, upstream)
 
 
 def test_a_table_with_each_angle_twice_is_read_where_it_lies(triton):

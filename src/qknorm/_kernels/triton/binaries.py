@@ -86,8 +86,8 @@ def _numbers(kind: Kind, real: torch.dtype) -> tuple[Layout, Scalars, Frequencie
         x = strides(name)
         return SideLayout(x, x, x, count, count, offset, offset, offset)
 
-    positions, table = strides("positions"), strides("cos")
-    layout = Layout(side("q"), side("k"), positions, table, table, count, size, count)
+    positions, cos, sin = map(strides, ("positions", "cos", "sin"))
+    layout = Layout(side("q"), side("k"), positions, cos, sin, count, size, count)
     frequencies = None
     if kind.entries.positions is not None:
         ratios = frequencies_of(2.0, 1.0, kind.settings.rotary_dim // 2).ratios

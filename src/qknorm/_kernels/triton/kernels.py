@@ -1,7 +1,7 @@
 """The op, forward or backward, for q and k in one launch.
 
-A program has a few heads of a few tokens. The heads share their angles. Where
-a group is too long for a tile, a launch that only measures it comes first.
+A program has a few heads of a few tokens. The heads share their angles. Where a group is too long
+for a tile, a launch that only measures it comes first.
 """
 
 import triton
@@ -12,17 +12,7 @@ from .frequencies import Frequencies
 from .inputs import Rotation, Side, read, rope
 from .statistics import Frame, GradientMeans, Group, centred, frame_of, gradient_means_of
 from .sums import store_sums
-from .tiles import (
-    Pair,
-    Place,
-    Tile,
-    View,
-    head_rows,
-    load,
-    parameter_rows,
-    store,
-    tile_at,
-)
+from .tiles import Pair, Place, Tile, View, head_rows, load, parameter_rows, store, tile_at
 
 _STATISTICS = tl.constexpr(STATISTICS)
 
@@ -81,12 +71,7 @@ def _forward(side: Side, tile: Tile, statistics: tl.tensor, form: tl.constexpr) 
 
 @triton.jit
 def _backward(
-    side: Side,
-    tile: Tile,
-    statistics: tl.tensor,
-    dweight: Pair,
-    dbias: Pair,
-    form: tl.constexpr,
+    side: Side, tile: Tile, statistics: tl.tensor, dweight: Pair, dbias: Pair, form: tl.constexpr
 ) -> tuple[Pair, Pair]:
     """du = gain * (h - mean(h) - n * mean(h * n))"""
     inputs = read(side, tile, form)

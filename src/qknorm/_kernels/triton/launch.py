@@ -27,17 +27,19 @@ class Launch:
 
     Attributes:
         grids: The number of programs of each launch, in order.
+        steps: How many tiles of tokens a program works through.
     """
 
     def __init__(self, binaries: Binaries, call: Call, steps: int | None = None) -> None:
         kind, forms = binaries.kind, binaries.tiling.forms
         (outer, middle, length), strides, staged = placement_of(kind, call)
         rows = outer * middle
-        steps = steps or _steps(binaries.tiling, rows, length)
+        self.steps = steps = steps or _steps(binaries.tiling, rows, length)
         self._device, self._scratch_size = kind.device, 0
         self._staged = {Pointers._fields.index(name): copy for name, copy in staged.items()}
 
-        writing, measuring, parts = {}, {}, {}
+        writing, measuring = {}, {}
+        parts: dict[str, sums.Part] = {}
         for side, form in forms.items():
             runs, groups = _cdiv(length, form.tile_tokens * steps), _groups_to_measure(form)
             weight = self._reserve_sums(form, rows * runs, form.sums_weight, form.weight_per_head)

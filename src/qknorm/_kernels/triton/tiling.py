@@ -60,11 +60,8 @@ def tiling_of(kind: Kind, tuning: Tuning | None = None) -> Tiling:
     is_tuned = threads == tuning.threads and not settings.whole_projection and bool(fitting)
 
     def form(side: str) -> Form:
-        heads, group, (_, weight, bias) = (
-            head_counts[side],
-            groups[side],
-            kind.entries.of_side(side),
-        )
+        heads, group = head_counts[side], groups[side]
+        _, weight, bias = kind.entries.of_side(side)
         per_head = [x is not None and prod(x.shape) != dim for x in (weight, bias)]
         sums = [getattr(kind.wanted, f"{side}_{part}", False) for part in ("weight", "bias")]
         tile_heads, tile_tokens, tile_slots = together(side), max(1, capacity // group), slots
