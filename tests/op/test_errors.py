@@ -181,3 +181,21 @@ def test_frameworks_and_devices_do_not_mix(name):
 def test_arrays_that_the_kernel_would_misread_are_refused(x, message):
     with pytest.raises(TypeError, match=message):
         qknorm.rms_norm(x)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_advice_on_a_full_width_table_gives_the_right_result(interleaved):
+    q, theta = np.array([[[1.0, 2, 3, 4]]]), np.array([[0.3, 1.1]])
+    full = np.repeat(theta, 2, -1) if interleaved else np.tile(theta, 2)
+    turned = np.array([-2, 1, -4, 3] if interleaved else [-3, -4, 1, 2])
+
+    def rotate(angles):
+        table = qknorm.RopeTable(cos=np.cos(angles), sin=np.sin(angles), interleaved=interleaved)
+        return qknorm.qk_norm(q, None, rope=table, norm=None)[0]
+
+    with pytest.raises(ValueError, match="pass one half") as error:
+        rotate(full)
+    layout = "[a, a, b, b, ...]" if interleaved else "[a, b, ..., a, b, ...]"
+    advice = str(error.value).partition(f" of {layout}")[0].rpartition("[")[2]
+    half = full[{"..., ::2": np.s_[..., ::2], "..., :2": np.s_[..., :2]}[advice]]
+    np.testing.assert_allclose(rotate(half), q * np.cos(full) + turned * np.sin(full))

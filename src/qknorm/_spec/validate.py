@@ -179,16 +179,15 @@ def _check_table(name: str, table: Array, rotary_dim: int, q: Array) -> None:
     if table is None:
         raise TypeError(f"{name} must be an array, but got None")
     if table.ndim < 2 or table.shape[-1] != rotary_dim // 2:
-        doubled = table.ndim >= 2 and table.shape[-1] == rotary_dim
+        # The settings do not tell which: some models pair neighbours, yet repeat a whole half.
+        advice = (
+            f". If it holds each value twice, pass one half: [..., :{rotary_dim // 2}] of "
+            "[a, b, ..., a, b, ...], or [..., ::2] of [a, a, b, b, ...]"
+        )
         raise ValueError(
             f"{name} has shape {tuple(table.shape)}, but must be [..., T, {rotary_dim // 2}] to "
             f"rotate {rotary_dim} channels"
-            + (
-                f". transformers' tables hold each value twice: pass one half, "
-                f"[..., :{rotary_dim // 2}]"
-                if doubled
-                else ""
-            )
+            + (advice if table.ndim >= 2 and table.shape[-1] == rotary_dim else "")
         )
     _check_per_token(name, table, (rotary_dim // 2,), q)
 
