@@ -196,6 +196,6 @@ def test_the_advice_on_a_full_width_table_gives_the_right_result(interleaved):
     with pytest.raises(ValueError, match="pass one half") as error:
         rotate(full)
     layout = "[a, a, b, b, ...]" if interleaved else "[a, b, ..., a, b, ...]"
-    advice = str(error.value).partition(f" of {layout}")[0].rpartition("[")[2]
+    advice = str(error.value).partition(f"] of {layout}")[0].rpartition("[")[2]
     half = full[{"..., ::2": np.s_[..., ::2], "..., :2": np.s_[..., :2]}[advice]]
     np.testing.assert_allclose(rotate(half), q * np.cos(full) + turned * np.sin(full))

@@ -12,8 +12,8 @@ from ..._kernels.cpu import kernel
 from ..._spec.call import Arrays, Call, Options
 from . import autograd, router
 from . import registration as registration
-from .private import core_library
-from .tensors import array_kind, device_of, is_array, is_intercepted, layout_of
+from .private import core_library, is_intercepted
+from .tensors import array_kind, device_of, is_array, layout_of
 
 __all__ = ["array_kind", "device_of", "is_array", "layout_of", "lookup_and_run", "run"]
 

@@ -6,7 +6,7 @@ from ..._kernels.cpu import kernel
 from ..._spec.call import Arrays, Call, Operands, Results, Settings, Wanted
 from ..._spec.validate import check_operands, check_twin
 from . import router, tensors
-from .tensors import is_intercepted
+from .private import is_intercepted
 
 
 def check_backward(settings: Settings, operands: Operands, upstream: Results) -> None:

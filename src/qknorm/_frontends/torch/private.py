@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.nn.modules import module as every_module
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -77,7 +79,26 @@ def __getattr__(name: str) -> Any:
         raise _missing(PATHS[name].replace(":", ".")) from error
 
 
-__getattr__("forward_ad_level")  # it changes, so it cannot be imported
+__getattr__("forward_ad_level")  # it changes, so it is read anew each time
+_are_transforms_active, _dispatch_mode_count, _is_tracing = map(
+    __getattr__, ("are_transforms_active", "dispatch_mode_count", "is_tracing")
+)
+
+
+def is_transformed() -> bool:
+    """By `torch.func`, or by forward mode."""
+    return _are_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_intercepted() -> bool:
+    """Whether something must see each operation, so that none may bypass PyTorch."""
+    return (  # a decode step would notice a call of `is_transformed`
+        is_compiling()
+        or _are_transforms_active()
+        or forward_ad._current_level >= 0
+        or _dispatch_mode_count() > 0
+        or _is_tracing()
+    )
 
 
 def check_module_fields() -> None:
@@ -123,10 +144,6 @@ def is_compiled_in_place(module: nn.Module) -> bool:
 
 def has_compiled_forward(module: nn.Module) -> bool:
     return hasattr(module.__dict__.get("forward"), "_torchdynamo_orig_callable")
-
-
-def in_forward_mode() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
 
 
 def run_while_compiling(function: _Function) -> _Function:

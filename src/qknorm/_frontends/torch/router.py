@@ -5,7 +5,8 @@ from collections.abc import Callable
 from ..._kernels.cpu import kernel
 from ..._spec.call import Arrays, Call, Options
 from . import devices, direct, fallback, gpu, operator, plain
-from .tensors import any_negated, is_intercepted, why_no_operator
+from .private import is_intercepted
+from .tensors import any_negated, why_no_operator
 
 
 def run(

@@ -1,19 +1,11 @@
-"""What kind of tensor this is, and what is watching it."""
+"""What kind of tensor this is."""
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from ..._spec.call import Arrays
 from ..._spec.outputs import Layout
-from .private import (
-    FakeTensor,
-    FunctionalTensor,
-    are_transforms_active,
-    dispatch_mode_count,
-    in_forward_mode,
-    is_tracing,
-)
+from .private import FakeTensor, FunctionalTensor, is_intercepted, is_transformed
 
 ORDINARY = (Tensor, torch.nn.Parameter)
 _TRACED = (*ORDINARY, FakeTensor, FunctionalTensor)
@@ -38,24 +30,13 @@ def layout_of(array: Tensor) -> Layout:
     return Layout(array.data_ptr() if real else None, strides, size, writable=True)
 
 
-def is_intercepted() -> bool:
-    """Whether something must see each operation, so that none may bypass PyTorch."""
-    return (
-        is_compiling()
-        or are_transforms_active()
-        or in_forward_mode()
-        or dispatch_mode_count() > 0
-        or is_tracing()
-    )
-
-
 def any_negated(tensors: Arrays) -> bool:
     return any(x is not None and x.is_neg() for x in tensors)
 
 
 def why_no_operator(tensors: Arrays) -> str | None:
     """Why the registered operator is of no use for these tensors."""
-    if are_transforms_active() or in_forward_mode():
+    if is_transformed():
         return "the kernels have no rule for torch.func or forward mode"
     if torch.onnx.is_in_onnx_export():
         return "an ONNX model cannot hold the kernels"
