@@ -1,16 +1,18 @@
 """The subclass for an attention layer: the model's own forward, calling the fused steps."""
 
 import inspect
-from functools import wraps
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any
 
 from torch import nn
 
 from .._frontends.torch.private import child_of, has_hooks
+from . import fusion
 from .classes import STATE, runs_class_forward
 from .families import NORM_NAMES, QUERY_NORM_NAMES, ROPE_NAME, TABLES_ARGUMENT
-from .fusion import FusedNorm, Plan, fused_rope, this_thread
-from .rebind import rebound
+from .fusion import Plan
+from .renaming import renamed
 
 
 def norms_of(layer: nn.Module) -> dict[str, nn.Module]:
@@ -43,38 +45,49 @@ def _plan_applies(plan: Plan, layer: nn.Module) -> bool:
 
 
 def methods(own_forward: Any) -> dict[str, Any]:
-    """`forward`, `_qknorm_forward` (which takes the plan to follow), and the norms' stand-ins."""
-    with_fused_rope = rebound(own_forward, ROPE_NAME, fused_rope)
+    """`forward`, `_qknorm_forward` (which takes the plan to follow), and the norms' stand-ins.
+
+    Each order of norm and RoPE has a copy of the forward, so that a call changes no state. Inside
+    a checkpointed block, torch.compile allows no such change.
+    """
+    inner = inspect.unwrap(own_forward)
+    used = inner.__code__.co_names if inspect.isfunction(inner) else ()
+    attributes: dict[str, Any] = {}
+
+    def calling(norm_step: Callable[..., Any], rope_step: Callable[..., Any] | None) -> Any:
+        names = {n: f"_qknorm_{norm_step.__name__}_{n}" for n in used if n in NORM_NAMES}
+        attributes.update({new: _norm_method(norm_step, name) for name, new in names.items()})
+        for name in used:
+            if rope_step and ROPE_NAME.search(name) and callable(inner.__globals__.get(name)):
+                # A new private name in the model's file, which only this copy looks up. A copy of
+                # the file's globals would go stale.
+                names[name] = f"_qknorm_{rope_step.__name__}_{name}"
+                inner.__globals__[names[name]] = partial(rope_step, inner.__globals__[name])
+        return renamed(own_forward, names)
+
+    norm_then_rope = calling(fusion.norm_first, fusion.rope_last)
+    rope_then_norm = calling(fusion.norm_last, fusion.rope_first)
+    norm_alone = calling(fusion.norm_last, None)
     arguments = list(inspect.signature(own_forward).parameters)[1:]
     place = arguments.index(TABLES_ARGUMENT) if TABLES_ARGUMENT in arguments else None
 
-    def planned_forward(self: nn.Module, plan: Plan | None, args: Any, kwargs: Any) -> Any:
-        if plan is None:
-            order, run = None, own_forward
-        elif plan.rotation is None or (
+    def fused_forward(self: nn.Module, plan: Plan, args: Any, kwargs: Any) -> Any:
+        if plan.rotation is None or (
             place is not None  # some models turn RoPE off for a layer by giving it no tables
             and (args[place] if place < len(args) else kwargs.get(TABLES_ARGUMENT)) is None
         ):
-            order, run = "norm alone", own_forward
-        else:
-            order, run = "rope first" if plan.norm.after_rope else "norm first", with_fused_rope
-        outer, this_thread.order = this_thread.order, order
-        try:
-            return run(self, *args, **kwargs)
-        finally:
-            this_thread.order = outer
+            return norm_alone(self, *args, **kwargs)
+        return (rope_then_norm if plan.norm.after_rope else norm_then_rope)(self, *args, **kwargs)
 
     @wraps(own_forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         plan = self.__dict__.get(STATE)
-        applies = plan is not None and _plan_applies(plan, self)
-        return planned_forward(self, plan if applies else None, args, kwargs)
+        if plan is None or not _plan_applies(plan, self):
+            return own_forward(self, *args, **kwargs)
+        return fused_forward(self, plan, args, kwargs)
 
-    return {"forward": forward, "_qknorm_forward": planned_forward, "__getattr__": _getattr}
+    return attributes | {"forward": forward, "_qknorm_forward": fused_forward}
 
 
-def _getattr(self: Any, name: str) -> Any:
-    found = type(self)._qknorm_base.__getattr__(self, name)
-    if name in NORM_NAMES and this_thread.order and found is not None and STATE in self.__dict__:
-        return FusedNorm(self._qknorm, found)
-    return found
+def _norm_method(step: Callable[..., Any], name: str) -> Callable[..., Any]:
+    return lambda self, x: step(self._qknorm, child_of(self, name), x)

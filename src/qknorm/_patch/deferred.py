@@ -20,8 +20,8 @@ class UnfusedWarning(RuntimeWarning):
 class DeferredOp:
     """The norm or rotation still to be applied. Every view of a deferred tensor shares it."""
 
-    def __init__(self, *inputs: Any) -> None:
-        self.inputs, self.pending = inputs, True
+    def __init__(self, *inputs: Any, may_run_alone: bool = False) -> None:
+        self.inputs, self.pending, self.may_run_alone = inputs, True, may_run_alone
 
 
 class DeferredTensor:
@@ -53,7 +53,7 @@ class DeferredTensor:
         return self.value
 
     def materialize(self, reason: str) -> Tensor:
-        if self.op.pending and not is_compiling():
+        if self.op.pending and not (self.op.may_run_alone or is_compiling()):
             warnings.warn(f"qknorm ran a layer unfused: {reason}", UnfusedWarning, stacklevel=1)
         return self.evaluate()
 

@@ -3,7 +3,6 @@
 Whichever of the two comes first returns a `DeferredTensor`, and the second does both in one pass.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -28,59 +27,47 @@ class Plan:
     norm: Norm  # the same, as it acts on the heads that RoPE sees
     rotation: Rotation | None = None  # None for a layer without RoPE
     heads_first: bool = False  # whether RoPE sees [B, H, T, d], not [B, T, H, d]
+    reuses_norms: bool = False  # on heads that RoPE never sees, such as T5Gemma 2's cross keys
 
 
-class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        # "norm first", "rope first" or "norm alone" while a fused forward runs. Only a constant
-        # will do: torch.compile lets a checkpointed block set and restore nothing else.
-        self.order: str | None = None
+def norm_first(plan: Plan, norm: nn.Module, x: Tensor) -> DeferredTensor:
+    op = DeferredOp(plan, norm, may_run_alone=plan.reuses_norms)
+    return DeferredTensor(x, op, lambda: plan.formula.run(norm, x) if op.may_run_alone else norm(x))
 
 
-this_thread = _ThreadState()
-
-
-class FusedNorm:
-    """What `self.q_norm` is inside a fused forward. Its attributes are the module's."""
-
-    def __init__(self, plan: Plan, module: nn.Module) -> None:
-        self._plan, self._module = plan, module
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-    def __call__(self, x: Any) -> Tensor | DeferredTensor:
-        plan, norm = self._plan, self._module
-        if this_thread.order == "norm first":
-            return DeferredTensor(x, DeferredOp(plan, norm), lambda: norm(x))
-        if isinstance(x, DeferredTensor) and x.op.pending:
-            try:
-                return _fused(plan, [x.x], [norm], x.op.inputs)[0]
-            except (ValueError, TypeError) as error:
-                x = x.materialize(str(error))
-        return plan.formula.run(norm, x.evaluate() if isinstance(x, DeferredTensor) else x)
-
-
-def fused_rope(own_rope: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def rope_last(own_rope: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     heads, tables = _heads_and_tables(args, kwargs)
-    if this_thread.order == "rope first":
-        own = partial(own_rope, *args, **kwargs)
-        if len(heads) == 1:
-            return DeferredTensor(heads[0], DeferredOp(*tables), own)
-        q = DeferredTensor(heads[0], DeferredOp(*tables), lambda: own()[0])
-        return q, DeferredTensor(heads[1], DeferredOp(*tables), lambda: own()[1])
     reason = "its RoPE function gets a tensor that does not come straight from a norm"
     if all(isinstance(x, DeferredTensor) and x.op.pending for x in heads):
-        if len(heads) == 2:  # no RoPE follows a later norm, such as that of T5Gemma 2's cross keys
-            this_thread.order = "norm alone"
         plan, norms = heads[0].op.inputs[0], [x.op.inputs[1] for x in heads]
         try:
             results = _fused(plan, [x.x for x in heads], norms, tables)
             return results if len(heads) == 2 else results[0]
         except (ValueError, TypeError) as error:
             reason = str(error)
+    for x in heads:
+        if isinstance(x, DeferredTensor):
+            x.op.may_run_alone = False  # RoPE does see this one
     args, kwargs = materialize_all((args, kwargs), reason)
     return own_rope(*args, **kwargs)
+
+
+def rope_first(own_rope: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    heads, tables = _heads_and_tables(args, kwargs)
+    own = partial(own_rope, *args, **kwargs)
+    if len(heads) == 1:
+        return DeferredTensor(heads[0], DeferredOp(*tables), own)
+    q = DeferredTensor(heads[0], DeferredOp(*tables), lambda: own()[0])
+    return q, DeferredTensor(heads[1], DeferredOp(*tables), lambda: own()[1])
+
+
+def norm_last(plan: Plan, norm: nn.Module, x: Any) -> Tensor:
+    if isinstance(x, DeferredTensor) and x.op.pending:
+        try:
+            return _fused(plan, [x.x], [norm], x.op.inputs)[0]
+        except (ValueError, TypeError) as error:
+            x = x.materialize(str(error))
+    return plan.formula.run(norm, x.evaluate() if isinstance(x, DeferredTensor) else x)
 
 
 def _heads_and_tables(args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], list[Tensor]]:

@@ -1,6 +1,7 @@
 """Finding the plan under which an attention layer gives the results that it gives unfused."""
 
 import warnings
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,7 +16,6 @@ from .deferred import UnfusedWarning
 from .families import ROPE_NAME, ROTATIONS
 from .formula import identify
 from .fusion import Plan
-from .rebind import can_rebind
 from .replica import Unfusable, agree, output_and_gradients, replica, unfusable_on_error
 
 _TOLERANCE = 1e-4
@@ -37,13 +37,14 @@ def find_plan(layer: nn.Module, rotaries: Sequence[nn.Module], likely: Container
     start = _plan_without_rope(layer)
     with unfusable_on_error("the probe could not run it"):
         twin = replica(layer)
-        examples = _examples(twin, rotaries)
+        examples, reuses_norms = _examples(twin, rotaries)
+        start = replace(start, reuses_norms=reuses_norms)
         arguments = examples[0][0]
         moved = twin.forward(**inputs.at_other_positions(arguments))
         rotates = not agree([moved[0]], [twin.forward(**arguments)[0]], 0.0)
 
     def refuse(*_: object) -> None:
-        raise Unfusable("it calls a norm other than through the attribute that holds it")
+        raise Unfusable("it calls its norms outside its own forward")
 
     for norm in attention.norms_of(twin).values():
         norm.register_forward_pre_hook(refuse)
@@ -61,8 +62,6 @@ def find_plan(layer: nn.Module, rotaries: Sequence[nn.Module], likely: Container
 def _plan_without_rope(layer: nn.Module) -> Plan:
     if not classes.runs_class_forward(layer):
         raise Unfusable("its forward has been replaced")
-    if not can_rebind(getattr(layer, "_qknorm_base", type(layer)).forward):
-        raise Unfusable("its forward is hidden inside a decorator")
     norms = attention.norms_of(layer)
     for name, norm in norms.items():
         if reason := attention.why_must_be_called(norm):
@@ -89,22 +88,24 @@ def _leaves(twin: nn.Module, arguments: dict[str, Any]) -> list[Tensor]:
     return given + [p for norm in attention.norms_of(twin).values() for p in norm.parameters()]
 
 
-def _examples(twin: nn.Module, rotaries: Sequence[nn.Module]) -> list[Example]:
-    """One for each form of table that the layer accepts."""
-    examples, errors, called = [], [], []
+def _examples(twin: nn.Module, rotaries: Sequence[nn.Module]) -> tuple[list[Example], bool]:
+    """One for each form of table that the layer accepts, and whether a call uses a norm twice."""
+    examples, errors, called, most_uses = [], [], Counter[nn.Module](), 0
     for norm in attention.norms_of(twin).values():
-        norm.register_forward_hook(lambda *_: called.append(True))
+        norm.register_forward_hook(lambda module, *_: called.update([module]))
     for arguments in inputs.candidate_arguments(twin, rotaries):
         run = partial(twin.forward, **arguments)
         try:
             examples.append((arguments, output_and_gradients(run, _leaves(twin, arguments))))
         except Exception as error:
             errors.append(error)
+        most_uses = max([most_uses, *called.values()])
+        called.clear()
     if not examples:
         raise errors[0] if errors else Unfusable("the probe could not get its RoPE tables")
-    if not called:
+    if not most_uses:
         raise Unfusable("it does not call its norms")
-    return examples
+    return examples, most_uses > 1
 
 
 def _check(twin: Any, plan: Plan, examples: Sequence[Example]) -> None:
