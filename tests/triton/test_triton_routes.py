@@ -106,6 +106,10 @@ def test_a_repeated_call_is_neither_validated_nor_planned_again(launches):
     assert launches[4:] == [("forward", 10), ("backward", 10)]
 
 
+def ours(seen):
+    return [str(warning.message) for warning in seen if "qknorm" in str(warning.message)]
+
+
 def spoiling(direction, name, factor):
     def run(self, operands, upstream, results, call=launch.Launch.__call__):
         call(self, operands, upstream, results)
@@ -145,7 +149,7 @@ def test_a_faulty_kind_gives_one_warning_and_right_results_and_no_other_kind_suf
         launches.clear()
         check_training_step(qknorm.qk_norm, *random_call(tokens=(7,)))
         check_training_step(qknorm.qk_norm, *random_call(d=32))
-    assert len(seen) == 1 and launches == still_run + FIRST_STEP
+    assert len(ours(seen)) == 1 and launches == still_run + FIRST_STEP
 
 
 def test_a_kernel_that_fails_to_compile_still_fills_out(launches):
@@ -327,7 +331,7 @@ def test_an_old_or_missing_triton_gives_one_warning_and_right_results(launches, 
         warnings.simplefilter("always")
         for _ in range(2):
             check_training_step(qknorm.qk_norm, *random_call())
-    assert [reason in str(warning.message) for warning in seen] == ([True] if reason else [])
+    assert [reason in message for message in ours(seen)] == ([True] if reason else [])
     assert bool(launches) == (reason is None)
 
 

@@ -52,5 +52,4 @@ def cos_sin(
     c, s = _series(x * x, 0, terms), x * _series(x * x, 1, terms)
     swap = (quarter & 1) != 0
     cos, sin = tl.where(swap, s * -1.0, c), tl.where(swap, c, s)
-    sign = tl.where(quarter >= 2, -1.0, 1.0)
-    return cos * sign, sin * sign
+    return tl.where(quarter >= 2, cos * -1.0, cos), tl.where(quarter >= 2, sin * -1.0, sin)
