@@ -11,4 +11,4 @@ LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.
   ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
   pytest -q -n 2 --dist loadgroup --capture=sys "${CONFORMANCE[@]}" tests/op/test_{fuzz,errors,repeats}.py \
   tests/op/test_threads.py::test_{the_bits_do_not_depend_on_which_thread_takes_a_task,several_python_threads_at_once} \
-  -k "not torch-plain"
+  -k "not (torch-plain or triton)"

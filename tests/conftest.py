@@ -72,7 +72,7 @@ def small_benchmarks(monkeypatch):
     """Two small cases with the peers left uncompiled, and a small model."""
     from patch_models import build
 
-    from qknorm._tools.bench import allocator, grid, growth, model, torch_peers
+    from qknorm._tools.bench import allocator, grid, growth, model, norms, torch_peers
 
     cases = [grid.Case(op, "gemma3-1b", 2, 3, "float32") for op in ("qk_norm", "rms_norm")]
     monkeypatch.setattr(grid, "default_cases", lambda: cases)
@@ -80,6 +80,7 @@ def small_benchmarks(monkeypatch):
         grid, "full_cases", lambda: [*cases, grid._jax_case("gemma3-1b", 3, "float32")]
     )
     monkeypatch.setattr(growth, "_TOKENS", 4)
+    monkeypatch.setattr(norms, "_TOKENS", 2)
     monkeypatch.setattr(torch_peers, "_compile", lambda function: function)
     monkeypatch.setattr(allocator, "pin_thresholds", lambda: False)
     monkeypatch.setattr(model, "gemma_config", lambda: build("gemma3").config)

@@ -170,8 +170,7 @@ def test_the_monitors_cost_counts_one_measured_step_in_a_hundred():
 
 
 @pytest.mark.parametrize(("suite", "rows"), [("host", 2), ("norms", 8)])
-def test_a_suite_keeps_the_stored_format(suite, rows, monkeypatch, capsys):
-    monkeypatch.setattr("qknorm._tools.bench.norms._TOKENS", 2)
+def test_a_suite_keeps_the_stored_format(suite, rows, small_benchmarks, monkeypatch, capsys):
     monkeypatch.setattr("qknorm._tools.bench.host.GPU_MODELS", ["gemma3-4b"])
     assert main(["bench", "--suite", suite, "--rounds", "1", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
