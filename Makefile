@@ -64,10 +64,11 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 	touch $@
 
 # pip takes the extra from the copy just installed, and does not build the kernel again.
+# Compiling every module beforehand would take minutes, and the tests import few of them.
 $(VENV)/.test-tools: $(VENV)/.installed
-	$(BIN)/pip install "$(TORCH)" "$(TORCHVISION)"
-	$(BIN)/pip install "qknorm[test]"
+	$(BIN)/pip install --no-compile "$(TORCH)" "$(TORCHVISION)"
+	$(BIN)/pip install --no-compile "qknorm[test]"
 	touch $@
 
 $(VENV)/old-triton: | $(BIN)/python
-	$(BIN)/pip install --no-deps --target $@ "$(OLD_TRITON)"
+	$(BIN)/pip install --no-compile --no-deps --target $@ "$(OLD_TRITON)"

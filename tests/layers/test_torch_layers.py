@@ -126,9 +126,7 @@ def test_a_local_layers_work_grows_linearly():
 )
 def test_a_local_layer_runs_32768_tokens_in_under_2_gb(code):
     start = """
-        from functools import partial
-
-import numpy, qknorm
+        import numpy, qknorm
         config, n = qknorm.preset("gemma3-270m")[0], 32_768
     """
     end = """

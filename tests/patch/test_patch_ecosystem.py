@@ -333,10 +333,7 @@ def test_a_graph_break_inside_a_layer_keeps_patched_and_unpatched_code_apart():
     assert 0 < largest_error(outcome(model), expected) <= 1e-4
     assert largest_error(outcome(own), expected) == 0
     with HOOKS["forward"](model.get_submodule(LAYERS[0]).k_norm):
-        # Whether compiled code notices a new hook depends on the release of PyTorch.
-        with HOOKS["forward"](own.get_submodule(LAYERS[0]).k_norm):
-            assert largest_error(outcome(model), outcome(own)) <= 1e-4
-        torch.compiler.reset()
+        torch.compiler.reset()  # code that PyTorch 2.10 has compiled notices no new hook
         assert largest_error(outcome(model), expected) > 0.01
     assert 0 < largest_error(outcome(model), expected) <= 1e-4
 

@@ -1,7 +1,6 @@
 """Finding the plan under which an attention layer gives the results that it gives unfused."""
 
 import warnings
-from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -89,23 +88,23 @@ def _leaves(twin: nn.Module, arguments: dict[str, Any]) -> list[Tensor]:
 
 
 def _examples(twin: nn.Module, rotaries: Sequence[nn.Module]) -> tuple[list[Example], bool]:
-    """One for each form of table that the layer accepts, and whether a call uses a norm twice."""
-    examples, errors, called, most_uses = [], [], Counter[nn.Module](), 0
+    """One for each form of table that the layer accepts, and if it normalises more than q and k."""
+    examples, errors, called, most_uses = [], [], [], 0
     for norm in attention.norms_of(twin).values():
-        norm.register_forward_hook(lambda module, *_: called.update([module]))
+        norm.register_forward_hook(lambda *_: called.append(True))
     for arguments in inputs.candidate_arguments(twin, rotaries):
         run = partial(twin.forward, **arguments)
         try:
             examples.append((arguments, output_and_gradients(run, _leaves(twin, arguments))))
         except Exception as error:
             errors.append(error)
-        most_uses = max([most_uses, *called.values()])
+        most_uses = max(most_uses, len(called))
         called.clear()
     if not examples:
         raise errors[0] if errors else Unfusable("the probe could not get its RoPE tables")
     if not most_uses:
         raise Unfusable("it does not call its norms")
-    return examples, most_uses > 1
+    return examples, most_uses > 2
 
 
 def _check(twin: Any, plan: Plan, examples: Sequence[Example]) -> None:

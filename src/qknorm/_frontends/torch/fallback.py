@@ -9,7 +9,7 @@ from .private import run_while_compiling
 REQUESTED = "QKNORM_BACKEND is plain"
 
 _announced: set[str] = set()
-_is_forbidden = False
+_bans: list[None] = []  # one for each `forbidden()` that is open, on any thread
 
 
 class FallbackError(RuntimeError):
@@ -27,7 +27,7 @@ class FallbackError(RuntimeError):
 def announce(device_type: str, reason: str) -> None:
     """One warning for each reason, unless the user asked for plain code or nothing is computed."""
     message = f"qknorm runs plain tensor code on {device_type}, which is slower, since {reason}"
-    if _is_forbidden:
+    if _bans:
         raise FallbackError(device_type, reason)
     if message not in _announced and reason != REQUESTED and device_type != "meta":
         warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -37,9 +37,8 @@ def announce(device_type: str, reason: str) -> None:
 @contextmanager
 def forbidden() -> Iterator[None]:
     """For whatever measures the kernels. It holds on every thread, since autograd has its own."""
-    global _is_forbidden
-    before, _is_forbidden = _is_forbidden, True
+    _bans.append(None)
     try:
         yield
     finally:
-        _is_forbidden = before
+        _bans.pop()
