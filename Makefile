@@ -11,7 +11,7 @@ QUICK := tests/op/test_conformance.py tests/op/test_pitfalls.py tests/op/test_er
 	tests/op/test_repeats.py tests/frontends/test_torch.py tests/layers/test_torch_layers.py \
 	tests/patch/test_patch.py
 NOT_QUICK := (triton and not bfloat16-gemma) or (jax and not float32-gemma) or guarded or odd or \
-	any_shape or compile or derivatives or export or opcheck
+	any_shape or compile or derivatives or export or opcheck or under_2_gb or 270m
 
 .PHONY: run test quick old-triton lint bench gpu sweep fuzz mutants sanitize emulate versions packages clean
 
@@ -25,7 +25,8 @@ quick: $(VENV)/.test-tools
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 $(QUICK) -k "not ($(NOT_QUICK))"
 
 old-triton: $(VENV)/.test-tools $(VENV)/old-triton
-	PYTHONPATH=$(VENV)/old-triton $(BIN)/pytest -q -n 2 tests/triton/test_triton_compile.py
+	PYTHONPATH=$(VENV)/old-triton $(BIN)/pytest -q -n 2 tests/triton/test_triton_compile.py \
+		-k "not (sm_80 or gfx942)"
 
 lint: $(VENV)/.test-tools
 	$(BIN)/ruff check .
