@@ -1,6 +1,6 @@
 """Triton without a GPU: it compiles for a named one, and CPU tensors take that GPU's route."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -20,8 +20,8 @@ def _nothing(*arguments: Any) -> None:
 
 
 @contextmanager
-def stub_driver(target: str = "sm_90", launcher: Callable[..., None] = _nothing) -> Iterator[None]:
-    """Each launch ends in `launcher`, so no kernel runs and results are never written."""
+def stub_driver(target: str = "sm_90") -> Iterator[None]:
+    """No kernel runs, so results are never written."""
     stub = SimpleNamespace(
         get_current_target=lambda: GPUTarget(*TARGETS[target]),
         get_current_device=lambda: None,  # the CPU's index
@@ -29,7 +29,7 @@ def stub_driver(target: str = "sm_90", launcher: Callable[..., None] = _nothing)
     )
     with (
         mock.patch.object(driver, "_active", stub),
-        mock.patch.multiple(CompiledKernel, _init_handles=_nothing, run=staticmethod(launcher)),
+        mock.patch.multiple(CompiledKernel, _init_handles=_nothing, run=staticmethod(_nothing)),
         mock.patch.object(devices, "GPU_TYPE", "cpu"),
     ):
         gpu.forget()
