@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from .._util.values import choice, count, flag, number, type_name
+from .._util.values import choice, count, flag, number, numbers_in, type_name
 
 Array: TypeAlias = Any
 """A NumPy, PyTorch or JAX array."""
@@ -30,17 +30,35 @@ class Rope:
     Attributes:
         rotary_dim: How many leading channels rotate. `None` is the whole head.
         interleaved: Pair channel `2i` with `2i + 1`, instead of `i` with `i + rotary_dim / 2`.
+        frequencies: Each pair's angle per position, in place of the powers of `base`. They are
+            kept as a tuple, and set `rotary_dim`.
+        magnitude: Multiplies the cosines and sines, as YaRN's attention factor does.
     """
 
     base: float = 10_000.0
     factor: float = 1.0
     rotary_dim: int | None = None
     interleaved: bool = False
+    frequencies: tuple[float, ...] | None = None
+    magnitude: float = 1.0
 
     def __post_init__(self) -> None:
         _set(self, "base", number("base", self.base, "positive"))
         _set(self, "factor", number("factor", self.factor, "positive"))
+        _set(self, "magnitude", number("magnitude", self.magnitude, "positive"))
         _check_pairing(self)
+        if self.frequencies is None:
+            return
+        frequencies = numbers_in("frequencies", self.frequencies)
+        if self.base != Rope.base:
+            raise ValueError(f"base is {self.base}, but would have no effect beside frequencies")
+        if self.rotary_dim not in (None, 2 * len(frequencies)):
+            raise ValueError(
+                f"frequencies has {len(frequencies)} values, but rotary_dim is {self.rotary_dim}, "
+                f"which needs one for each of {self.rotary_dim // 2} pairs"
+            )
+        _set(self, "frequencies", frequencies)
+        _set(self, "rotary_dim", 2 * len(frequencies))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

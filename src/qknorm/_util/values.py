@@ -2,6 +2,7 @@
 
 import numbers
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,6 +29,16 @@ def number(name: str, value: Any, sign: Literal["any", "positive", "non-negative
     if (sign == "positive" and value <= 0) or (sign == "non-negative" and value < 0):
         raise ValueError(f"{name} must be {sign}, but got {value}")
     return value
+
+
+def numbers_in(name: str, value: Any) -> tuple[float, ...]:
+    """Of a sequence, or of any framework's array with one axis."""
+    items = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(items, Sequence) or isinstance(items, (str, bytes, bytearray)):
+        raise TypeError(f"{name} must be a sequence of numbers, but got {type_name(value)}")
+    if len(items) == 0:
+        raise ValueError(f"{name} must hold at least one number, but is empty")
+    return tuple(number(f"{name}[{i}]", item, "any") for i, item in enumerate(items))
 
 
 def count(name: str, value: Any) -> int:
