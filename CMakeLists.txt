@@ -14,8 +14,8 @@ find_package(OpenMP COMPONENTS CXX)
 nanobind_add_module(_cpu NOMINSIZE
   csrc/bindings/call_cache.cpp csrc/bindings/python.cpp csrc/bindings/python_arrays.cpp
   csrc/bindings/signature.cpp csrc/bindings/xla.cpp
-  csrc/runtime/frequencies.cpp csrc/runtime/isa.cpp csrc/runtime/job.cpp csrc/runtime/pages.cpp
-  csrc/runtime/scratch.cpp csrc/runtime/tasks.cpp csrc/runtime/threads.cpp)
+  csrc/runtime/bounds.cpp csrc/runtime/frequencies.cpp csrc/runtime/isa.cpp csrc/runtime/job.cpp
+  csrc/runtime/pages.cpp csrc/runtime/scratch.cpp csrc/runtime/tasks.cpp csrc/runtime/threads.cpp)
 target_link_libraries(_cpu PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_cpu PRIVATE OpenMP::OpenMP_CXX)
@@ -34,12 +34,13 @@ endif()
 set(QKNORM_OPTIMISE -O2 CACHE STRING "The kernel's optimisation level")
 
 # One source, built once for each instruction set. csrc/runtime/isa.cpp chooses at run time.
+# Packing neighbouring pointers into vectors would only stall the loads that follow, hence no SLP.
 function(add_kernel isa)
   string(TOUPPER ${isa} upper)
   add_library(kernel_${isa} OBJECT csrc/kernel/kernel.cpp)
   target_compile_definitions(kernel_${isa} PRIVATE QKNORM_${upper} QKNORM_KERNEL=kernel_${isa})
   target_compile_options(kernel_${isa} PRIVATE
-    ${QKNORM_OPTIMISE} -ftree-vectorize -ffp-contract=off -fno-math-errno ${ARGN})
+    ${QKNORM_OPTIMISE} -ftree-vectorize -fno-tree-slp-vectorize -ffp-contract=off -fno-math-errno ${ARGN})
   target_link_libraries(_cpu PRIVATE kernel_${isa})
 endfunction()
 

@@ -10,7 +10,7 @@ export OMP_WAIT_POLICY=passive PIP_DISABLE_PIP_VERSION_CHECK=1
 PYTHON=${PYTHON:-python3}
 TORCH=${TORCH:-torch}
 TEST_TOOLS=(pytest pytest-xdist hypothesis psutil ml_dtypes)
-CONFORMANCE=("$ROOT"/tests/op/test_{conformance,pitfalls,memory}.py)
+CONFORMANCE=("$ROOT"/tests/op/test_{conformance,pitfalls,memory,spellings}.py)
 
 # environment NAME [REQUIREMENT...]: makes the virtual environment $WORK/NAME, and activates it.
 environment() {

@@ -41,6 +41,12 @@ def compiled(request):
     return request.param
 
 
+@pytest.fixture(params=[backend for backend in BACKENDS if backend.writes_out], ids=repr)
+def writer(request):
+    """The back ends that write into the caller's arrays."""
+    return request.param
+
+
 @pytest.fixture(params=KERNELS, ids=repr)
 def cpu_kernel(request):
     """The back ends that hand the caller's own memory to the C++ kernel."""

@@ -1,7 +1,11 @@
 #include "call_cache.h"
 
+#include <nanobind/stl/vector.h>
+
 #include <string>
 #include <utility>
+
+#include "shutdown.h"
 
 namespace nb = nanobind;
 
@@ -31,17 +35,30 @@ bool matches(const nb::tuple& known, nb::handle options) {
   if (PyTuple_GET_SIZE(options.ptr()) != PyTuple_GET_SIZE(known.ptr())) return false;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(known.ptr()); ++i) {
     const nb::handle a = PyTuple_GET_ITEM(known.ptr(), i), b = PyTuple_GET_ITEM(options.ptr(), i);
-    if (!a.is(b) && !(a.type().is(b.type()) && a.equal(b))) return false;
+    if (a.is(b)) continue;
+    if (!a.type().is(b.type())) return false;
+    const int equal = outliving_python(PyObject_RichCompareBool, a.ptr(), b.ptr(), Py_EQ);
+    if (equal < 0) throw nb::python_error();
+    if (!equal) return false;
   }
   return true;
 }
 
 Settings read_settings(const nb::tuple& s) {
-  if (s.size() != 11) throw nb::type_error("the kernel got the wrong settings");
-  return {NormKind(nb::cast<int>(s[0])), nb::cast<double>(s[1]), nb::cast<double>(s[2]),
-          nb::cast<bool>(s[3]),          nb::cast<bool>(s[4]),   nb::cast<int64_t>(s[5]),
-          nb::cast<bool>(s[6]),          nb::cast<double>(s[7]), nb::cast<double>(s[8]),
-          nb::cast<double>(s[9]),        nb::cast<bool>(s[10])};
+  if (s.size() != 13) throw nb::type_error("the kernel got the wrong settings");
+  return {NormKind(nb::cast<int>(s[0])),
+          nb::cast<double>(s[1]),
+          nb::cast<double>(s[2]),
+          nb::cast<bool>(s[3]),
+          nb::cast<bool>(s[4]),
+          nb::cast<int64_t>(s[5]),
+          nb::cast<bool>(s[6]),
+          nb::cast<double>(s[7]),
+          nb::cast<double>(s[8]),
+          nb::cast<double>(s[9]),
+          nb::cast<bool>(s[10]),
+          nb::cast<double>(s[11]),
+          nullptr};
 }
 
 }  // namespace
@@ -50,7 +67,15 @@ PreparedCall::PreparedCall(nb::handle prepared)
     : settings(read_settings(nb::cast<nb::tuple>(prepared[0]))),
       allocators(nb::cast<nb::tuple>(prepared[1])),
       after(prepared[2]),
-      launch(prepared[3]) {}
+      launch(prepared[3]) {
+  const nb::object given = prepared[0][12];
+  if (given.is_none()) return;
+  frequencies = nb::cast<std::vector<double>>(given);
+  if (int64_t(frequencies.size()) != settings.rotary_dim / 2) {
+    throw nb::type_error("the kernel got the wrong number of frequencies");
+  }
+  settings.frequencies = frequencies.data();
+}
 
 std::shared_ptr<const PreparedCall> call_cache::lookup(std::string_view signature,
                                                        nb::handle options) {

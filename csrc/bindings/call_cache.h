@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <string_view>
+#include <vector>
 
 #include "../runtime/call.h"
 
@@ -13,8 +14,10 @@ namespace qknorm {
 // The `PreparedCall` of qknorm/_kernels/calls.py.
 struct PreparedCall {
   explicit PreparedCall(nanobind::handle prepared);
+  PreparedCall(const PreparedCall&) = delete;
 
   Settings settings;
+  std::vector<double> frequencies;  // to which `settings` points
   nanobind::tuple allocators;
   nanobind::object after, launch;
 };

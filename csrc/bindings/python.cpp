@@ -7,6 +7,7 @@
 #include "../runtime/job.h"
 #include "../runtime/threads.h"
 #include "call_cache.h"
+#include "shutdown.h"
 #include "signature.h"
 #include "xla.h"
 
@@ -27,12 +28,24 @@ void expect_tuple(nb::handle tuple, std::size_t length) {
   }
 }
 
-// A call's arrays, as Python holds them and as the kernel sees them. `out` may be None, and
-// `upstream` is None in a forward pass.
+nb::object call_python(nb::handle function, PyObject* const* arguments, std::size_t count) {
+  PyObject* result =
+      outliving_python(PyObject_Vectorcall, function.ptr(), arguments, count, nullptr);
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
+
+// A call's arrays, as Python holds them and as the kernel sees them. `out` may be None, `upstream`
+// is None in a forward pass, and `cache` is None but for qk_norm_into_cache.
 class BoundCall {
  public:
-  BoundCall(nb::handle operands, nb::handle out, nb::handle upstream, bool grad_enabled)
-      : operands_(operands), out_(out), upstream_(upstream), signature_(grad_enabled) {
+  BoundCall(nb::handle operands, nb::handle out, nb::handle upstream, nb::handle cache,
+            bool grad_enabled)
+      : operands_(operands),
+        out_(out),
+        upstream_(upstream),
+        cache_(cache),
+        signature_(grad_enabled) {
     Call& call = job_.call();
     auto& [q, k] = call.sides;
     call.backward = !upstream.is_none();
@@ -42,7 +55,8 @@ class BoundCall {
              {&q.x, &k.x, &q.weight, &k.weight, &q.bias, &k.bias, &call.positions, &call.cos,
               &call.sin}) &&
         (call.backward ? read(&Signature::add_input, upstream, {&q.dy, &k.dy})
-                       : out.is_none() || read(&Signature::add_output, out, {&q.out, &k.out}));
+                       : out.is_none() || read(&Signature::add_output, out, {&q.out, &k.out})) &&
+        (cache.is_none() || read_cache());
   }
 
   bool readable() const { return readable_; }
@@ -61,12 +75,19 @@ class BoundCall {
             ? allocate(prepared, {&q.out, &k.out, &q.dweight, &k.dweight, &q.dbias, &k.dbias})
         : fresh ? allocate(prepared, {&q.out, &k.out})
                 : nb::borrow(out_);
+    if (!cache_.is_none()) {
+      const nb::handle keys = PyTuple_GET_ITEM(cache_.ptr(), 2),
+                       values = PyTuple_GET_ITEM(cache_.ptr(), 3);
+      results = nb::make_tuple(nb::handle(PyTuple_GET_ITEM(results.ptr(), 0)), keys, values);
+      k.out = keys_;
+    }
     if (on_cpu) {
       call.settings = prepared.settings;
       if (call.backward) q.x.present = q.out.present, k.x.present = k.out.present;
       run_on_cpu(threads, fresh);
     } else {
-      prepared.launch(operands_, upstream_, results);
+      PyObject* const arguments[] = {operands_.ptr(), upstream_.ptr(), results.ptr(), cache_.ptr()};
+      call_python(prepared.launch, arguments, std::size(arguments));
     }
     return prepared.after.is_none() ? results : call_after(prepared.after, results);
   }
@@ -81,6 +102,15 @@ class BoundCall {
     return true;
   }
 
+  bool read_cache() {
+    Cache& cache = job_.call().cache;
+    expect_tuple(cache_, 4);
+    const auto item = [&](int i) { return PyTuple_GET_ITEM(cache_.ptr(), i); };
+    // As for an output, the signature says where each overlaps an earlier array, `out` among them.
+    return signature_.add_output(item(0), cache.v) && signature_.add_output(item(1), cache.slots) &&
+           signature_.add_output(item(2), keys_) && signature_.add_output(item(3), cache.values);
+  }
+
   static nb::object allocate(const PreparedCall& prepared, Arrays arrays) {
     expect_tuple(prepared.allocators, arrays.size());
     nb::object all = nb::steal(PyTuple_New(arrays.size()));
@@ -88,7 +118,7 @@ class BoundCall {
     Py_ssize_t i = 0;
     for (Array* array : arrays) {
       const nb::handle allocator = PyTuple_GET_ITEM(prepared.allocators.ptr(), i);
-      nb::object made = allocator.is_none() ? nb::none() : allocator();
+      nb::object made = allocator.is_none() ? nb::none() : call_python(allocator, nullptr, 0);
       if (read_array(made.ptr(), *array).source == Source::unreadable) {
         throw nb::type_error("the kernel got an output that it cannot write");
       }
@@ -100,42 +130,41 @@ class BoundCall {
   void run_on_cpu(int threads, bool fresh) {
     job_.prepare(threads > 0 ? threads : default_threads(), fresh);
     if (job_.bytes() < kReleaseGilBytes) return run_job(job_);
-    nb::gil_scoped_release released;
+    const ReleasedGil released;
     run_job(job_);
   }
 
   nb::object call_after(nb::handle after, nb::handle results) const {
     PyObject* arguments[1 + kOperands] = {results.ptr()};
     for (int i = 0; i < kOperands; ++i) arguments[1 + i] = PyTuple_GET_ITEM(operands_.ptr(), i);
-    PyObject* returned = PyObject_Vectorcall(after.ptr(), arguments, 1 + kOperands, nullptr);
-    if (!returned) throw nb::python_error();
-    return nb::steal(returned);
+    return call_python(after, arguments, std::size(arguments));
   }
 
-  const nb::handle operands_, out_, upstream_;
+  const nb::handle operands_, out_, upstream_, cache_;
   Job job_;
+  Array keys_;
   Signature signature_;
   bool readable_;
 };
 
 // One function, so that a repeated call reads its arrays once.
 nb::object lookup_and_run(nb::handle operands, nb::handle out, nb::handle upstream,
-                          nb::handle options, bool grad_enabled, int threads) {
-  BoundCall call(operands, out, upstream, grad_enabled);
+                          nb::handle options, bool grad_enabled, int threads, nb::handle cache) {
+  BoundCall call(operands, out, upstream, cache, grad_enabled);
   if (!call.readable() || !PyTuple_Check(options.ptr())) return nb::none();
   const auto prepared = call_cache::lookup(call.signature(), options);
   return prepared ? call.run(*prepared, threads) : nb::none();
 }
 
 void store(nb::handle operands, nb::handle out, nb::handle upstream, const nb::tuple& options,
-           bool grad_enabled, nb::handle prepared) {
-  const BoundCall call(operands, out, upstream, grad_enabled);
+           bool grad_enabled, nb::handle prepared, nb::handle cache) {
+  const BoundCall call(operands, out, upstream, cache, grad_enabled);
   if (call.readable()) call_cache::store(call.signature(), options, prepared);
 }
 
 nb::object run(nb::handle operands, nb::handle out, nb::handle upstream, nb::handle prepared,
-               int threads) {
-  return BoundCall(operands, out, upstream, false).run(PreparedCall(prepared), threads);
+               int threads, nb::handle cache) {
+  return BoundCall(operands, out, upstream, cache, false).run(PreparedCall(prepared), threads);
 }
 
 bool can_read(const nb::tuple& objects) {
@@ -154,9 +183,10 @@ NB_MODULE(_cpu, m) {
   register_numpy_type(nb::module_::import_("numpy").attr("ndarray").ptr());
   const auto any = nb::arg();
   const auto optional = nb::arg().none();
-  m.def("lookup_and_run", lookup_and_run, any, optional, optional, any, any, any);
-  m.def("store", store, any, optional, optional, any, any, any);
-  m.def("run", run, any, optional, optional, any, any);
+  const auto cache = nb::arg() = nb::none();
+  m.def("lookup_and_run", lookup_and_run, any, optional, optional, any, any, any, cache);
+  m.def("store", store, any, optional, optional, any, any, any, cache);
+  m.def("run", run, any, optional, optional, any, any, cache);
   m.def("clear_cache", call_cache::clear);
   m.def("can_read", can_read);
   m.def("register_tensor_type", [](nb::handle type) { return register_tensor_type(type.ptr()); });

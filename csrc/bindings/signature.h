@@ -11,7 +11,7 @@ namespace qknorm {
 
 class Signature {
  public:
-  static constexpr int kMostInputs = 11, kMostOutputs = 2;
+  static constexpr int kMostInputs = 11, kMostOutputs = 6;
 
   // With `grad_enabled`, whether each tensor requires a gradient counts too.
   explicit Signature(bool grad_enabled) : grad_enabled_(grad_enabled) {}

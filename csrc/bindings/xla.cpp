@@ -85,16 +85,31 @@ void run_on(ffi::ThreadPool& pool, const Job& job) {
   job.finish();
 }
 
-// `settings` holds the fields of Settings in order.
+// `settings` holds the fields of Settings in order, with any frequencies last.
 ffi::Error handle(ffi::ThreadPool pool, ffi::Span<const double> settings, int64_t given,
                   int64_t wanted, ffi::RemainingArgs inputs, ffi::RemainingRets outputs) try {
-  if (settings.size() != 11) throw std::invalid_argument("the kernel got the wrong settings");
+  constexpr std::size_t fields = 12;
+  const bool has_frequencies = settings.size() > fields;
+  if (settings.size() != fields + (has_frequencies ? std::size_t(settings[5]) / 2 : 0)) {
+    throw std::invalid_argument("the kernel got the wrong settings");
+  }
   Job job;
   Call& call = job.call();
   auto& [q, k] = call.sides;
   const auto& s = settings;
-  call.settings = {NormKind(int(s[0])), s[1], s[2], s[3] != 0, s[4] != 0, int64_t(s[5]),
-                   s[6] != 0,           s[7], s[8], s[9],      s[10] != 0};
+  call.settings = {NormKind(int(s[0])),
+                   s[1],
+                   s[2],
+                   s[3] != 0,
+                   s[4] != 0,
+                   int64_t(s[5]),
+                   s[6] != 0,
+                   s[7],
+                   s[8],
+                   s[9],
+                   s[10] != 0,
+                   s[11],
+                   has_frequencies ? &s[fields] : nullptr};
   read_all(inputs, given,
            {&q.x, &k.x, &q.weight, &k.weight, &q.bias, &k.bias, &call.positions, &call.cos,
             &call.sin, &q.dy, &k.dy});

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "../runtime/plan.h"
-#include "vector.h"
+#include "memory.h"
 
 namespace qknorm {
 namespace {
@@ -48,12 +48,17 @@ QKNORM_INLINE void cos_sin(Phase turns, Vec<Real>& cos, Vec<Real>& sin) {
   sin = (Vec<Real>)((Phase)(swap ? c : s) ^ (quarter & half_turn));
 }
 
-// Cosines in `a` and sines in `b`, for a block of channel pairs from `pair` on.
-template <class Real>
-QKNORM_INLINE Pair<Real> angles_at(const Frequencies& f, int64_t pair, std::int32_t position) {
-  Pair<Real> angles;
-  cos_sin<Real>(phase(f, pair, position, Real()), angles.a.lo, angles.b.lo);
-  cos_sin<Real>(phase(f, pair + kLanes<Real>, position, Real()), angles.a.hi, angles.b.hi);
+// Cosines in `a` and sines in `b`, for the channel pairs from `pair` on.
+template <class Real, bool Full>
+QKNORM_INLINE Pair<Real, Full> angles_at(const Frequencies& f, int64_t pair,
+                                         std::int32_t position) {
+  Pair<Real, Full> angles;
+  if constexpr (Full) {
+    cos_sin<Real>(phase(f, pair, position, Real()), angles.a.lo, angles.b.lo);
+    cos_sin<Real>(phase(f, pair + kLanes<Real>, position, Real()), angles.a.hi, angles.b.hi);
+  } else {
+    cos_sin<Real>(phase(f, pair, position, Real()), angles.a, angles.b);
+  }
   return angles;
 }
 

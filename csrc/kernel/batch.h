@@ -1,105 +1,186 @@
-// A tile's groups, a batch at a time: measure each, take all their roots at once, write each.
+// A tile's heads, a batch at a time: measure them, take all their roots at once, write them.
 //
-// Adding up a vector's lanes, the root and the division are a long wait for one head. With a group
-// in each lane, a batch waits once. A group's result does not depend on the lane that it gets.
+// Both passes take one chunk of every head before the next chunk of any. So whatever depends on the
+// head size, such as where the rotated part ends and how much of the last vector counts, is worked
+// out once for a batch, and the weight and the angles stay in registers.
+//
+// Adding up a vector's lanes, the root and the division are a long wait for one head. With a head
+// in each lane, a batch waits once. A head's result does not depend on its place in a batch.
 #pragma once
 
-#include "overflow.h"
+#include "group.h"
 
 namespace qknorm {
 namespace {
 
-// As many groups as have lanes, and stay in the first-level cache from one pass to the next.
 template <class Format, bool Backward>
-constexpr int batch_size(int64_t channels) {
-  constexpr int64_t bytes = 8 << 10, lanes = kLanes<typename Format::Real>;
-  const int64_t fit = 1 + (bytes / Format::kItemSize / (1 + Backward) - 1) / channels;
-  return int(fit < lanes ? fit : lanes);
-}
-
-template <class Format, class Variant, bool Backward>
-class Batches {
+class Batch {
   using Real = typename Format::Real;
   using V = Vec<Real>;
-  using OneGroup = Group<Format, Variant, Backward>;
-  static constexpr int kMost =
-      batch_size<Format, Backward>(Variant::kShort ? Variant::kFixedDim : 1);
+  using Mask = decltype(V{} == V{});
 
  public:
-  static void run(const Tile<Real>& __restrict tile) {
+  template <class Variant>
+  static void run(const Tile<Real>& tile, const Grid<Real>& grid) {
+    Batch batch(tile, grid);
     const Variant variant(tile.variant);
-    const bool centred = variant.form & kCentred, no_norm = variant.form & kNoNorm;
-    const int size = Variant::kShort ? kMost : tile.batch;
-    typename OneGroup::Rotated rotated[kMost];
-    Cursor<Real> cursor(tile);
-    for (int64_t start = 0, end = tile.lines * tile.groups_per_line; start < end; start += size) {
-      const int count = int(end - start < size ? end - start : size);
-      const auto m =
-          Moments<V>::of(no_norm ? Terms<V>{} : means(tile, cursor, count, rotated), centred);
-      const V mean_square = no_norm ? splat(Real(1)) : m.variance + Real(tile.eps);
-      const V r = 1 / square_root(mean_square), mean_hn = m.covariance * r;
-      auto safe = in_range<Real>(mean_square);
-      // The variance is a difference, which cancels when the mean is large beside the spread.
-      if (centred) safe &= ~(m.mean * m.mean > m.variance);
-
-      const auto write_each = [&](bool stream) QKNORM_LAMBDA {
-#pragma GCC unroll 1
-        for (int i = 0; i < count; ++i) {
-          const OneGroup group(tile, cursor.take(), rotated[i]);
-          if (safe[i]) group.write({m.mean[i], r[i], m.mean_h[i], mean_hn[i], r[i]}, stream);
-        }
-      };
-      if constexpr (kIsGeneral<Variant>) {
-        write_each(tile.stream);
-      } else {
-        tile.stream ? write_each(true) : write_each(false);  // so that no store has to ask
-      }
-      if (__builtin_expect(all_set(safe), 1)) continue;
-      for (int i = 0; i < count; ++i) {
-        if (!safe[i]) run_with_rescaling<Format, Backward>(tile, start + i);
-      }
-    }
+    if (variant.is(kNoNorm)) return batch.write<Variant>(grid, 0);
+    batch.measure(variant);
+    if (__builtin_expect(batch.take_roots(), 1)) return batch.write<Variant>(grid, 0);
+    batch.write_each(&Batch::write<Variant>);
   }
 
  private:
-  // Lane i is for the i-th group from `cursor` on.
-  static QKNORM_INLINE Terms<V> means(const Tile<Real>& tile, Cursor<Real> cursor, int count,
-                                      typename OneGroup::Rotated* rotated) {
-    if constexpr (Variant::kShort) {
-      V v[kMost], vv[kMost], h[kMost], hv[kMost];
-#pragma GCC unroll 1
-      for (int i = 0; i < count; ++i) {
-        const Sums<Real> sums = OneGroup(tile, cursor.take(), rotated[i]).sums();
-        v[i] = sums.v.vector(), vv[i] = sums.vv.vector();
-        h[i] = sums.h.vector(), hv[i] = sums.hv.vector();
+  QKNORM_INLINE Batch(const Tile<Real>& tile, const Grid<Real>& grid)
+      : tile_(tile), grid_(grid), count_(grid.lines * grid.heads) {}
+
+  // Calls visit(of), where of(terms) is one of the terms that this form needs.
+  template <class Variant, class Visit>
+  static QKNORM_INLINE void each_sum(Variant variant, Visit visit) {
+    visit([](auto& terms) QKNORM_LAMBDA -> auto& { return terms.vv; });
+    if (variant.is(kCentred)) visit([](auto& terms) QKNORM_LAMBDA -> auto& { return terms.v; });
+    if (!Backward) return;
+    visit([](auto& terms) QKNORM_LAMBDA -> auto& { return terms.hv; });
+    if (variant.is(kCentred)) visit([](auto& terms) QKNORM_LAMBDA -> auto& { return terms.h; });
+  }
+
+  template <class Variant>
+  QKNORM_INLINE void measure(Variant variant) {
+    // If nothing has to be rotated yet, the channels may come in any order.
+    const int64_t pairs = Backward || variant.is(kAfterRope) || Variant::kDim ? tile_.pairs : 0;
+    if (pairs) measure<Variant, true>(pairs);
+    if (2 * pairs < tile_.dim) measure<typename Variant::Unrotated, false>(pairs);
+  }
+
+  // The channels that rotate, or the rest.
+  template <class Variant, bool Rotated>
+  __attribute__((noinline)) void measure(int64_t pairs) {
+    const Variant variant(tile_.variant);
+    const Strides step{grid_.head.x, grid_.head.dy};
+    const auto add = [&](auto chunk, Rows<Real> rows, int64_t i, int64_t end) QKNORM_LAMBDA {
+      const ChunkMaths maths(Format{}, variant, chunk, rows);
+      do {
+        const auto u = maths.u(rows.x);
+        Terms<V> terms = maths.terms(u, Backward ? maths.g(rows.dy) : u);
+        if (chunk.slot > 0) {
+          each_sum(variant, [&](auto of) QKNORM_LAMBDA { of(terms) += of(sums_)[i]; });
+        }
+        each_sum(variant, [&](auto of) QKNORM_LAMBDA { of(sums_)[i] = of(terms); });
+        rows = rows + step;
+      } while (!Variant::kDim && ++i < end);
+    };
+    sweep<Variant, Rotated>({tile_.dim, pairs, variant.is(kInterleaved)}, grid_, add);
+  }
+
+  // Returns whether every head is safe.
+  __attribute__((noinline)) bool take_roots() {
+    const AnyVariant variant = tile_.variant;
+    if (tile_.whole_projection) each_sum(variant, [&](auto of) QKNORM_LAMBDA { pool(of(sums_)); });
+    const bool centred = variant.is(kCentred);
+    const Real share = Real(tile_.inverse_count), eps = Real(tile_.eps);
+    Mask all_safe = V{} == V{};
+    for (int64_t i = 0; i < count_; i += kLanes<Real>) {
+      Terms<V> means{};
+      each_sum(variant, [&](auto of) QKNORM_LAMBDA {
+        of(means) = sum_each(of(sums_) + i, int(count_ - i)) * share;
+      });
+      const auto m = Moments<V>::of(means, centred);
+      const V r = 1 / square_root(m.variance + eps), slope = -m.covariance * r;
+      const Mask safe = is_safe<Real>(m, m.variance + eps);
+      all_safe &= safe;
+      store_vector(safe_ + i, safe), store_vector(r_ + i, r), store_vector(shift_ + i, -m.mean * r);
+      store_vector(h_shift_ + i, -m.mean_h);
+      store_vector(slope_ + i, centred ? slope : slope * r * r);
+    }
+    return all_set(all_safe);
+  }
+
+  // Gives each head the sum over its line, added pairwise.
+  __attribute__((noinline)) void pool(V* sums) const {
+    const int64_t heads = grid_.heads;
+    for (V *line = sums, *end = sums + count_; line < end; line += heads) {
+      for (int64_t n = heads; n > 1; n = (n + 1) / 2) {
+        for (int64_t i = 0; i < n / 2; ++i) line[i] += line[i + (n + 1) / 2];
       }
-      for (int i = count; i < kMost; ++i) v[i] = vv[i] = h[i] = hv[i] = V{};
-      constexpr Real share = Real(1) / Variant::kFixedDim;
-      return {sum_each<kMost>(v) * share, sum_each<kMost>(vv) * share, sum_each<kMost>(h) * share,
-              sum_each<kMost>(hv) * share};
-    } else {
-      Terms<V> all{};
-      for (int i = 0; i < count; ++i) {
-        const OneGroup group(tile, cursor.take(), rotated[i]);
-        const Terms<double> one = group.means(group.sums());
-        all = {with_lane(all.v, i, Real(one.v)), with_lane(all.vv, i, Real(one.vv)),
-               with_lane(all.h, i, Real(one.h)), with_lane(all.hv, i, Real(one.hv))};
-      }
-      return all;
+      const V total = line[0];
+      for (int64_t i = 1; i < heads; ++i) line[i] = total;
     }
   }
+
+  __attribute__((noinline)) void write_each(void (Batch::*write)(const Grid<Real>&, int64_t)
+                                                const) {
+    const int64_t group = tile_.whole_projection ? grid_.heads : 1;
+    for (int64_t i = 0; i < count_; i += group) {
+      const Grid<Real> heads{grid_.at(i / grid_.heads, i % grid_.heads), 1, group, {}, grid_.head};
+      safe_[i] ? (this->*write)(heads, i) : Group<Format, AnyVariant, Backward>::run(tile_, heads);
+    }
+  }
+
+  // `part` is the batch, or its heads from the `first` on.
+  template <class Variant>
+  void write(const Grid<Real>& part, int64_t first) const {
+    if (tile_.pairs) write<Variant, true>(part, first);
+    if (2 * tile_.pairs < tile_.dim) write<typename Variant::Unrotated, false>(part, first);
+  }
+
+  template <class Variant, bool Rotated>
+  __attribute__((noinline)) void write(const Grid<Real>& grid, int64_t first) const {
+    const Variant variant(tile_.variant);
+    const Strides step{grid.head.x, grid.head.dy, grid.head.out};
+    const int64_t x_ahead = tile_.x_ahead, dy_ahead = tile_.dy_ahead, distance = tile_.to_gradient;
+    // Heads that lie side by side are prefetched in the order of memory, not that of the sweep.
+    const bool in_order = !Variant::kDim && grid.shares_tables() &&
+                          step.x == tile_.dim * Format::kItemSize &&
+                          (!Backward || step.dy == step.x);
+    const bool stream = tile_.stream;
+    char waiting[kMostBatchHeads][kCacheLine];
+    const auto put = [&](auto chunk, Rows<Real> rows, int64_t i, int64_t end) QKNORM_LAMBDA {
+      constexpr int64_t bytes = decltype(chunk)::P::kSize * Format::kItemSize;
+      const int64_t share = chunk.slot * Format::kItemSize * (in_order ? grid.heads : 1);
+      Prefetcher<bytes> x(rows.x, x_ahead + share, in_order ? bytes : step.x);
+      Prefetcher<bytes> dy(rows.dy, dy_ahead + share, in_order ? bytes : step.dy);
+      ChunkMaths maths(Format{}, variant, chunk, rows);
+      i += first, end += first;
+      do {
+        const Statistics<Real> s{r_[i], shift_[i], h_shift_[i], slope_[i], 0, 0};
+        x.next();
+        if (Backward) dy.next();
+        chunk.template write<Format>(rows.out, maths.template result<Backward, false>(rows, s),
+                                     stream, waiting[i]);
+        rows = rows + step;
+      } while (!Variant::kDim && ++i < end);
+      if (Backward) maths.add_gradients(rows, distance);
+    };
+    sweep<Variant, Rotated>(tile_.channels(variant), grid, put);
+  }
+
+  // Calls visit(chunk, rows, begin, end) for each chunk of each run of heads. A size that is
+  // compiled in has nothing to work out, so there each head is a run, and is taken whole.
+  template <class Variant, bool Rotated, class Visit>
+  static QKNORM_INLINE void sweep(Channels channels, const Grid<Real>& grid, Visit visit) {
+    if constexpr (Variant::kDim != 0) {
+      grid.each_run(1, [&](const auto&... run) QKNORM_LAMBDA {
+        Channels::walk_unrolled<Real, Variant::kDim>([&](auto chunk)
+                                                         QKNORM_LAMBDA { visit(chunk, run...); });
+      });
+    } else {
+      const int64_t length = grid.shares_tables() ? grid.heads : 1;
+      const auto across = [&](auto chunk) QKNORM_LAMBDA {
+        grid.each_run(length, [&](const auto&... run) QKNORM_LAMBDA { visit(chunk, run...); });
+      };
+      if constexpr (Rotated) channels.walk_rotated<Real>(across);
+      if constexpr (!Rotated) channels.walk_rest<Real>(across);
+    }
+  }
+
+  const Tile<Real>& tile_;
+  const Grid<Real>& grid_;
+  const int64_t count_;
+  Terms<V[kMostBatchHeads]> sums_;
+  alignas(kVectorBytes) Real r_[kMostBatchHeads], shift_[kMostBatchHeads],
+      h_shift_[kMostBatchHeads], slope_[kMostBatchHeads];
+  std::decay_t<decltype(Mask{}[0])> safe_[kMostBatchHeads];
 };
-
-template <class Real>
-using TileFunction = void (*)(const Tile<Real>&);
-
-// The code for the first of the variants that fits.
-template <class Format, bool Backward, class... Variants>
-TileFunction<typename Format::Real> tile_function(const AnyVariant& any, List<Variants...>) {
-  auto found = &Batches<Format, AnyVariant, Backward>::run;
-  (void)((fits<Variants>(any) && (found = &Batches<Format, Variants, Backward>::run)) || ...);
-  return found;
-}
 
 }  // namespace
 }  // namespace qknorm

@@ -1,44 +1,74 @@
 // How each dtype is widened into a Block, and rounded back to nearest, ties to even.
 //
-// `count` is Whole, or the number of elements left in the row. A format with kUnzips keeps the even
-// elements in `lo` and the odd ones in `hi`; the others keep them in order.
+// `count` is Whole, or the number of elements left in the row. `load` and `store` move neighbouring
+// elements: a format with kUnzips keeps the even ones in `lo` and the odd ones in `hi`, and the
+// others keep them in order. `load_apart` and `store_apart` give `lo` and `hi` a place each.
 #pragma once
 
-#include "vector.h"
+#include "memory.h"
 
 namespace qknorm {
 namespace {
 
-// float or double in memory, held in registers as Real.
-template <class Stored, class RealType = Stored, bool Unzips = false>
-struct Wide {
-  using Real = RealType;
-  static constexpr int kItemSize = sizeof(Stored);
+// A format that moves one vector at a time. `Codec` has its `Raw` type, `widen` and `narrow`.
+template <class Codec, bool Unzips = false>
+struct ByVector {
+  using Real = typename Codec::Real;
+  using Raw = typename Codec::Raw;
+  static constexpr int kItemSize = sizeof(Raw) / kLanes<Real>;
   static constexpr bool kUnzips = Unzips;
-  static constexpr int kBytes = kLanes<Real> * kItemSize;
-  using Raw = Vec<Stored, kBytes>;
 
   template <class Count>
   static QKNORM_INLINE Block<Real> load(const char* from, Count count) {
-    const Raw lo = load_vector<Raw>(from, count * kItemSize);
-    const Raw hi = load_vector<Raw>(from + kBytes, count * kItemSize - kBytes);
-    const Block<Real> x{__builtin_convertvector(lo, Vec<Real>),
-                        __builtin_convertvector(hi, Vec<Real>)};
+    const Block<Real> x{get(from, count), get(from + sizeof(Raw), count - kLanes<Real>)};
     return Unzips ? x.unzipped() : x;
   }
 
   template <class Count>
   static QKNORM_INLINE void store(char* to, Block<Real> x, Count count, bool stream) {
     if (Unzips) x = x.zipped();
-    store_vector(to, __builtin_convertvector(x.lo, Raw), count * kItemSize, stream);
-    store_vector(to + kBytes, __builtin_convertvector(x.hi, Raw), count * kItemSize - kBytes,
-                 stream);
+    put(to, x.lo, count, stream), put(to + sizeof(Raw), x.hi, count - kLanes<Real>, stream);
+  }
+
+  static QKNORM_INLINE Block<Real> load_apart(const char* lo, const char* hi, int64_t count) {
+    return {get(lo, count), get(hi, count)};
+  }
+
+  static QKNORM_INLINE void store_apart(char* lo, char* hi, Block<Real> x, int64_t count,
+                                        bool stream) {
+    put(lo, x.lo, count, stream), put(hi, x.hi, count, stream);
+  }
+
+ private:
+  template <class Count>
+  static QKNORM_INLINE Vec<Real> get(const char* from, Count count) {
+    return Codec::widen(load_vector<Raw>(from, count * kItemSize));
+  }
+
+  template <class Count>
+  static QKNORM_INLINE void put(char* to, Vec<Real> x, Count count, bool stream) {
+    store_vector(to, Codec::narrow(x), count * kItemSize, stream);
   }
 };
 
+// float or double in memory, held in registers as Real.
+template <class Stored, class RealType>
+struct Cast {
+  using Real = RealType;
+  using Raw = Vec<Stored, kLanes<Real> * sizeof(Stored)>;
+  static QKNORM_INLINE Vec<Real> widen(Raw x) { return __builtin_convertvector(x, Vec<Real>); }
+  static QKNORM_INLINE Raw narrow(Vec<Real> x) { return __builtin_convertvector(x, Raw); }
+};
+
+template <class Real>
+using Wide = ByVector<Cast<Real, Real>>;
+
 // Float32 weights and tables, in the lane order of the format they go with.
 template <class Format>
-using Float32For = Wide<float, typename Format::Real, Format::kUnzips>;
+using Float32For = ByVector<Cast<float, typename Format::Real>, Format::kUnzips>;
+
+// One 16-bit value for each lane of Floats.
+using Shorts = Vec<std::uint16_t, kVectorBytes / 2>;
 
 // Two bfloat16 values are one 32-bit lane: a shift gives the even one and a mask the odd one.
 struct BFloat16 {
@@ -86,14 +116,50 @@ struct BFloat16 {
   static QKNORM_INLINE void store(char* to, Block<float> x, Count count, bool stream) {
     store_vector(to, narrow((Words)x.lo, (Words)x.hi), count * kItemSize, stream);
   }
+
+  static QKNORM_INLINE Block<float> load_apart(const char* lo, const char* hi, int64_t count) {
+    return {widen(load_vector<Shorts>(lo, count * kItemSize)),
+            widen(load_vector<Shorts>(hi, count * kItemSize))};
+  }
+
+  // Neither half fills a cache line, so a row that streams has none.
+  static QKNORM_INLINE void store_apart(char* lo, char* hi, Block<float> x, int64_t count, bool) {
+    const Words both = narrow((Words)x.lo, (Words)x.hi);
+#if defined(QKNORM_AVX2)
+    const __m256i order = _mm256_set_epi64x(0x0f0e0b0a07060302, 0x0d0c090805040100,
+                                            0x0f0e0b0a07060302, 0x0d0c090805040100);
+    const auto sorted =
+        (Halves)_mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)both, order), 0xd8);
+#else
+    const Halves sorted = unzip((Halves)both, std::make_integer_sequence<int, 2 * kLanes<float>>{});
+#endif
+    constexpr auto lanes = Block<float>::kEachLane;
+    store_vector(lo, pick<0, 1>(sorted, sorted, lanes), count * kItemSize);
+    store_vector(hi, pick<kLanes<float>, 1>(sorted, sorted, lanes), count * kItemSize);
+  }
+
+ private:
+  using Halves = Vec<std::uint16_t>;
+
+  static QKNORM_INLINE Floats widen(Shorts x) {
+#if defined(QKNORM_AVX512)
+    return (Floats)((Words)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)x) << 16);
+#elif defined(QKNORM_AVX2)
+    return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)x) << 16);
+#else
+    return (Floats)(__builtin_convertvector(x, Words) << 16);
+#endif
+  }
+
+  template <int... I>
+  static QKNORM_INLINE Halves unzip(Halves x, std::integer_sequence<int, I...>) {
+    return __builtin_shufflevector(x, x, (2 * I % sizeof...(I) + 2 * I / sizeof...(I))...);
+  }
 };
 
-struct Float16 {
+struct Half {
   using Real = float;
-  static constexpr int kItemSize = 2;
-  static constexpr bool kUnzips = false;
-  static constexpr int kBytes = kVectorBytes / 2;
-  using Raw = Vec<std::uint16_t, kBytes>;
+  using Raw = Shorts;
 
 #if defined(QKNORM_AVX512)
   static QKNORM_INLINE Floats widen(Raw x) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)x); }
@@ -128,24 +194,18 @@ struct Float16 {
     return __builtin_convertvector(half | ((Words)x >> 16 & 0x8000u), Raw);
   }
 #endif
-
-  template <class Count>
-  static QKNORM_INLINE Block<float> load(const char* from, Count count) {
-    return {widen(load_vector<Raw>(from, count * kItemSize)),
-            widen(load_vector<Raw>(from + kBytes, count * kItemSize - kBytes))};
-  }
-
-  template <class Count>
-  static QKNORM_INLINE void store(char* to, Block<float> x, Count count, bool stream) {
-    store_vector(to, narrow(x.lo), count * kItemSize, stream);
-    store_vector(to + kBytes, narrow(x.hi), count * kItemSize - kBytes, stream);
-  }
 };
+
+using Float16 = ByVector<Half>;
+
+template <class V>
+QKNORM_INLINE V with_plain_nans(V x) {
+  return x != x ? __builtin_nanf("") - V{} : x;
+}
 
 template <class Real>
 QKNORM_INLINE Block<Real> with_plain_nans(Block<Real> x) {
-  const Vec<Real> nan = splat(Real(__builtin_nanf("")));
-  return {x.lo != x.lo ? nan : x.lo, x.hi != x.hi ? nan : x.hi};
+  return {with_plain_nans(x.lo), with_plain_nans(x.hi)};
 }
 
 }  // namespace

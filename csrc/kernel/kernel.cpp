@@ -1,8 +1,8 @@
 // One worker's loop over its tasks. This file is compiled once for each instruction set.
 #include <initializer_list>
 
-#include "../runtime/positions.h"
 #include "../runtime/tasks.h"
+#include "cache.h"
 #include "side.h"
 
 namespace qknorm {
@@ -13,15 +13,20 @@ QKNORM_INLINE void prepare_angles(const Plan& plan, Tables<Format>& tables, cons
                                   int64_t count) {
   const Call& call = plan.call;
   for (int64_t i = 0; i < count; ++i) {
-    const auto in = [&](const Array& array) {
-      return index.in(array) + i * array.strides[plan.token_axes - 1];
-    };
-    if (call.positions.present) {
-      tables.set_angles(i, std::int32_t(read_position(call.positions, in(call.positions))));
-    } else {
-      tables.copy_angles(i, call.cos, in(call.cos), 0);
-      tables.copy_angles(i, call.sin, in(call.sin), 1);
+    const int64_t position =
+        call.positions.present ? read_integer(call.positions, index.in(call.positions, i)) : 0;
+    if (!call.cos.present) {
+      tables.set_angles(i, std::int32_t(position));
+      continue;
     }
+    const auto row = [&](const Array& table) {
+      if (!call.positions.present) return index.in(table, i);
+      // Positions were checked, but another thread may have changed them since.
+      const bool inside = position >= 0 && position < table.shape[0];
+      return table.data + (inside ? position : 0) * table.strides[0];
+    };
+    tables.copy_angles(i, call.cos, row(call.cos), 0);
+    tables.copy_angles(i, call.sin, row(call.sin), 1);
   }
 }
 
@@ -37,7 +42,15 @@ void run_task(const Plan& plan, int task, Tables<Format>& tables, SideWorker<For
     int64_t count = left < plan.run ? left : plan.run;
     if (index.left_in_row() < count) count = index.left_in_row();
     if (plan.call.settings.rotary_dim) prepare_angles(plan, tables, index, count);
-    q.run(index, count), k.run(index, count);
+    q.run(index, count);
+    if (plan.call.cache.slots.present) {
+      each_slot_run(plan, index, count, [&](const SlotRun& run) {
+        k.run(index, run.first, run.count, run.in(plan.call.sides[1].out));
+        copy_values<Format::kItemSize>(plan, index, run);
+      });
+    } else {
+      k.run(index, count);
+    }
     index.advance(count), left -= count;
   }
   if (Backward) q.flush(), k.flush();

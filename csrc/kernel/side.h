@@ -1,7 +1,7 @@
 // One worker's work on the queries or on the keys: it cuts runs of tokens into tiles.
 #pragma once
 
-#include "batch.h"
+#include "dispatch.h"
 #include "tables.h"
 #include "token_index.h"
 
@@ -32,8 +32,7 @@ class SideWorker {
         side_(plan.call.sides[which]),
         scratch_(plan.scratch.sides[which]),
         sums_(plan.sums.sides[which]),
-        head_axis_(plan.token_axes),
-        tile_{AnyVariant(plan)} {
+        tile_{variant_of(plan.call.settings)} {
     if (!side_.x.present) return;
     const Settings& settings = plan.call.settings;
     tables.fill(scratch_.weight, side_.weight, settings.weight_offset, scale_of(plan, which));
@@ -45,50 +44,54 @@ class SideWorker {
 
     any_strided_ =
         is_strided(side_.x) || is_strided(side_.out) || (Backward && is_strided(side_.dy));
-    heads_ = side_.x.shape[head_axis_];
+    heads_ = side_.x.shape[plan.token_axes];
     const auto per_head = [&](const Array& parameter) {
       return parameter.present && parameter.shape[0] > 1 ? plan.slots : 0;
     };
-    const auto per_token = [&](const Array& array) { return array.strides[head_axis_ - 1]; };
+    const auto per_token = [&](const Array& array) { return array.strides[array.axes - 3]; };
     head_.x = head_stride(side_.x), token_.x = per_token(side_.x);
     head_.out = head_stride(side_.out), token_.out = per_token(side_.out);
     if (Backward) head_.dy = head_stride(side_.dy), token_.dy = per_token(side_.dy);
     head_.weight = per_head(side_.weight), head_.bias = per_head(side_.bias);
-    token_.angles = settings.rotary_dim ? plan.slots : 0;
+    token_.angles = settings.rotary_dim ? plan.angle_heads * plan.slots : 0;
+    head_.angles = plan.angle_heads > 1 ? plan.slots : 0;
     shares_parameters_ = !head_.weight || (side_.bias.present && !head_.bias);
 
-    rows_.weight = tables.template at<Real>(scratch_.weight);
-    rows_.bias = tables.template at<Real>(scratch_.bias);
-    rows_.dweight = tables.template at<Real>(scratch_.dweight);
-    rows_.dbias = tables.template at<Real>(scratch_.dbias);
-    rows_.angles = tables.template at<Real>(plan.scratch.angles);
-    rows_.live = tables.template at<Real>(plan.scratch.live);
-
     auto& t = tile_;
-    t.heads_per_group = settings.whole_projection ? heads_ : 1;
-    t.groups_per_line = settings.whole_projection ? 1 : heads_;
-    t.line = token_, t.group = t.head = head_;
+    t.dim = plan.head_dim, t.pairs = settings.rotary_dim / 2;
+    t.grid.heads = heads_, t.grid.line = token_, t.grid.head = head_;
+    t.whole_projection = settings.whole_projection;
     t.eps = settings.eps;
+    t.to_gradient = (scratch_.dweight - scratch_.weight) / int64_t(sizeof(Real));
+    t.live = tables.template at<Real>(plan.scratch.live);
     t.rescaled = tables.template at<char>(plan.scratch.rescaled);
     t.stream = plan.stream[which];
     if (heads_ == 0) return;
-    t.inverse_count = 1.0 / double(t.heads_per_group * plan.head_dim);
-    t.batch = batch_size<Format, Backward>(t.heads_per_group * plan.head_dim);
-    const Strides next_batch = token_ * ((t.batch + t.groups_per_line - 1) / t.groups_per_line);
-    rows_.x_ahead = next_batch.x, rows_.dy_ahead = next_batch.dy;
+    t.inverse_count = 1.0 / double((t.whole_projection ? heads_ : 1) * plan.head_dim);
+    const BatchShape& batch = plan.batches[which];
+    t.batch_lines = batch.lines, t.batch_heads = batch.heads;
+    t.x_ahead = token_.x * batch.lines, t.dy_ahead = token_.dy * batch.lines;
     using Variants = std::conditional_t<kSpecialises && sizeof(Real) == 4, Specialised, List<>>;
-    run_tile_ = tile_function<Format, Backward>(t.variant, Variants{});
+    run_batch_ = batch_function<Format, Backward>(t, batch.is_long, Variants{});
   }
 
   void begin(int task) { task_ = task; }
 
   // `count` tokens along the last token axis.
   void run(const TokenIndex& index, int64_t count) {
+    if (heads_ > 0) run(index, 0, count, index.in(side_.out));
+  }
+
+  // Those from the `first` on, with the result of that one going to `out`.
+  void run(const TokenIndex& index, int64_t first, int64_t count, char* out) {
     if (heads_ == 0) return;
-    rows_.x = index.in(side_.x);
-    if (Backward) rows_.dy = index.in(side_.dy);
-    rows_.out = index.in(side_.out);
-    plan_.by_head ? run_by_head(count) : run_by_token(count);
+    const Rows<Real> rows{index.in(side_.x, first),
+                          Backward ? index.in(side_.dy, first) : nullptr,
+                          out,
+                          tables_.template at<Real>(scratch_.weight),
+                          tables_.template at<Real>(scratch_.bias),
+                          tables_.template at<Real>(plan_.scratch.angles) + first * token_.angles};
+    plan_.by_head ? run_by_head(rows, count) : run_by_token(rows, count);
   }
 
   void flush() {
@@ -98,61 +101,64 @@ class SideWorker {
   }
 
  private:
-  void run_by_token(int64_t count) {
+  void run_by_token(const Rows<Real>& rows, int64_t count) {
     const int64_t terms = shares_parameters_ ? heads_ : 1;
     const int64_t most = any_strided_ ? 1 : Backward ? 1 + (kTermsPerFlush - 1) / terms : count;
     for (int64_t done = 0; done < count; done += most) {
-      tile_.first = rows_ + token_ * done;
-      tile_.lines = count - done < most ? count - done : most;
-      any_strided_ ? run_on_copies() : run_tile_(tile_);
-      count_terms(terms * tile_.lines);
+      tile_.grid.first = rows + token_ * done;
+      tile_.grid.lines = count - done < most ? count - done : most;
+      any_strided_ ? run_on_copies() : run_tile();
+      count_terms(terms * tile_.grid.lines);
     }
   }
 
-  void run_by_head(int64_t count) {
-    tile_.lines = 1, tile_.groups_per_line = count, tile_.group = token_;
+  void run_by_head(const Rows<Real>& rows, int64_t count) {
+    tile_.grid.lines = 1, tile_.grid.heads = count, tile_.grid.head = token_;
     for (int64_t h = 0; h < heads_; ++h) {
       const bool last = h + 1 == heads_;
-      tile_.first = rows_ + head_ * h;
-      tile_.first.x_ahead = last ? count * token_.x - h * head_.x : head_.x;
-      tile_.first.dy_ahead = last ? count * token_.dy - h * head_.dy : head_.dy;
-      run_tile_(tile_);
+      tile_.grid.first = rows + head_ * h;
+      tile_.x_ahead = last ? count * token_.x - h * head_.x : head_.x;
+      tile_.dy_ahead = last ? count * token_.dy - h * head_.dy : head_.dy;
+      run_tile();
       if (shares_parameters_ || last) count_terms(count);
     }
   }
+
+  void run_tile() const { qknorm::run_tile(tile_, run_batch_); }
 
   void count_terms(int64_t terms) {
     if (Backward && (terms_ += terms) >= kTermsPerFlush) flush();
   }
 
-  bool is_strided(const Array& array) const { return array.strides[head_axis_ + 1] != kItemSize; }
+  static int64_t per_channel(const Array& array) { return array.strides[array.axes - 1]; }
+  static bool is_strided(const Array& array) { return per_channel(array) != kItemSize; }
 
   int64_t head_stride(const Array& array) const {
-    return is_strided(array) ? plan_.head_dim * kItemSize : array.strides[head_axis_];
+    return is_strided(array) ? plan_.head_dim * kItemSize : array.strides[array.axes - 2];
   }
 
   // The kernel needs a head's channels side by side. Where they are not, it works on a copy.
   __attribute__((noinline)) void run_on_copies() {
-    auto& first = tile_.first;
+    auto& first = tile_.grid.first;
     const int64_t row = plan_.head_dim * kItemSize;
     const auto gathered = [&](const Array& array, const char* from, int64_t spare) {
       if (!is_strided(array)) return from;
       char* to = tables_.template at<char>(spare);
       for (int64_t h = 0; h < heads_; ++h) {
-        copy_strided<kItemSize>(to + h * row, kItemSize, from + h * array.strides[head_axis_],
-                                array.strides[head_axis_ + 1], plan_.head_dim);
+        copy_strided<kItemSize>(to + h * row, kItemSize, from + h * array.strides[array.axes - 2],
+                                per_channel(array), plan_.head_dim);
       }
       return static_cast<const char*>(to);
     };
     first.x = gathered(side_.x, first.x, plan_.scratch.x);
     if (Backward) first.dy = gathered(side_.dy, first.dy, plan_.scratch.dy);
-    if (!is_strided(side_.out)) return run_tile_(tile_);
+    if (!is_strided(side_.out)) return run_tile();
     char* out = first.out;
     first.out = tables_.template at<char>(plan_.scratch.out);
-    run_tile_(tile_);
+    run_tile();
     for (int64_t h = 0; h < heads_; ++h) {
-      copy_strided<kItemSize>(out + h * side_.out.strides[head_axis_],
-                              side_.out.strides[head_axis_ + 1], first.out + h * row, kItemSize,
+      copy_strided<kItemSize>(out + h * side_.out.strides[side_.out.axes - 2],
+                              per_channel(side_.out), first.out + h * row, kItemSize,
                               plan_.head_dim);
     }
   }
@@ -162,11 +168,9 @@ class SideWorker {
   const Side& side_;
   const Scratch::PerSide& scratch_;
   const GradientSums::PerSide& sums_;
-  const int head_axis_;
-  Rows<Real> rows_{};  // of the first head of the first token in hand
   Strides token_, head_;
   Tile<Real> tile_;
-  TileFunction<Real> run_tile_ = nullptr;
+  BatchFunction<Real> run_batch_ = nullptr;
   int task_ = 0;
   int64_t heads_ = 0, terms_ = 0;
   bool any_strided_ = false, shares_parameters_ = false;

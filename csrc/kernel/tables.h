@@ -8,19 +8,11 @@
 namespace qknorm {
 namespace {
 
-template <int ItemSize>
-void copy_strided(char* to, int64_t to_stride, const char* from, int64_t from_stride, int64_t n) {
-  for (int64_t i = 0; i < n; ++i) {
-    __builtin_memcpy(to + i * to_stride, from + i * from_stride, ItemSize);
-  }
-}
-
 // Each weight-like array has the dtype of q, or float32.
 template <class Format>
 class Tables {
  public:
   using Real = typename Format::Real;
-  using P = Pair<Real>;
 
   Tables(const Plan& plan, int worker)
       : plan_(plan),
@@ -44,6 +36,7 @@ class Tables {
       read(array, array.data + h * array.strides[0], plan_.head_dim,
            [&](auto format, const char* row) {
              channels_.walk<Real>([&](auto chunk) QKNORM_LAMBDA {
+               using P = typename decltype(chunk)::P;
                const P w = chunk.template load<decltype(format)>(row);
                const P plain{with_plain_nans(w.a), with_plain_nans(w.b)};
                ((plain + P::all(Real(offset))) * P::all(Real(scale))).put(to + chunk.slot);
@@ -53,7 +46,7 @@ class Tables {
   }
 
   void mark_live_lanes() const {
-    alignas(kVectorBytes) float ones[P::kSize];
+    alignas(kVectorBytes) float ones[Pair<Real>::kSize];
     for (float& one : ones) one = 1;
     channels_.walk<Real>([&](auto chunk) {
       chunk.first = chunk.second = 0;
@@ -68,28 +61,29 @@ class Tables {
     const std::int32_t fine = position & (kFinePositions - 1), coarse = position - fine;
     Real* coarse_angles = at<Real>(plan_.scratch.angle_parts);
     Real* fine_angles = coarse_angles + (1 + fine) * plan_.slots;
-    if (coarse != coarse_) compute_angles(coarse_angles, coarse_ = coarse);
-    if (!has_fine_[fine]) compute_angles(fine_angles, fine);
+    if (coarse != coarse_) {
+      compute_angles(coarse_angles, coarse_ = coarse, Real(plan_.call.settings.magnitude));
+    }
+    if (!has_fine_[fine]) compute_angles(fine_angles, fine, 1);
     has_fine_[fine] = true;
     Real* to = at<Real>(plan_.scratch.angles) + token * plan_.slots;
-    for (int64_t slot = 0, end = 2 * channels_.pairs; slot < end; slot += P::kSize) {
-      turn<false>(P::at(coarse_angles + slot), P::at(fine_angles + slot)).put(to + slot);
-    }
+    channels_.walk_rotated<Real>([&](auto chunk) QKNORM_LAMBDA {
+      turn<false>(chunk.at(coarse_angles), chunk.at(fine_angles)).put(to + chunk.slot);
+    });
   }
 
-  // `part` is 0 for a row of cosines and 1 for one of sines.
+  // A token's rows of a RopeTable. `part` is 0 for the cosines and 1 for the sines.
   void copy_angles(int64_t token, const Array& array, const char* from, int part) const {
-    read(array, from, channels_.pairs, [&](auto format, const char* row) {
-      using From = decltype(format);
-      auto* to = at<Block<Real>>(plan_.scratch.angles + token * plan_.slots * sizeof(Real)) + part;
-      for (int64_t i = 0; i < channels_.pairs; i += Block<Real>::kSize, to += 2) {
-        const int64_t left = channels_.pairs - i;
-        const char* source = row + i * From::kItemSize;
-        const Block<Real> x = with_plain_nans(
-            left < Block<Real>::kSize ? From::load(source, left) : From::load(source, Whole{}));
-        *to = From::kUnzips && channels_.interleaved ? x.zipped() : x;
-      }
-    });
+    const int64_t heads = plan_.angle_heads;
+    Real* to = at<Real>(plan_.scratch.angles) + token * heads * plan_.slots;
+    for (int64_t h = 0; h < heads; ++h, to += plan_.slots, from += array.strides[array.axes - 2]) {
+      read(array, from, channels_.pairs, [&](auto format, const char* row) {
+        Channels(channels_).walk_rotated<Real>([&](auto chunk) QKNORM_LAMBDA {
+          const auto values = with_plain_nans(chunk.template load_per_pair<decltype(format)>(row));
+          store_vector(to + chunk.slot + part * decltype(chunk)::P::kSize / 2, values);
+        });
+      });
+    }
   }
 
   void clear_recent(const Array& parameter, int64_t recent) const {
@@ -126,20 +120,21 @@ class Tables {
       for (int64_t h = 0; h < gradient.shape[0]; ++h) {
         channels_.walk<Real>([&](auto chunk) {
           chunk.template store<decltype(format)>(gradient.data + h * gradient.strides[0],
-                                                 P::at(table + h * plan_.slots + chunk.slot));
+                                                 chunk.at(table + h * plan_.slots));
         });
       }
     });
   }
 
  private:
-  void compute_angles(Real* to, std::int32_t position) const {
+  void compute_angles(Real* to, std::int32_t position, Real magnitude) const {
     const Frequencies frequencies = plan_.frequencies;
-    const bool unzip = Format::kUnzips && !channels_.interleaved;
-    for (int64_t i = 0, pairs = channels_.pairs; i < pairs; i += Block<Real>::kSize) {
-      const P angles = angles_at<Real>(frequencies, i, position);
-      (unzip ? P{angles.a.unzipped(), angles.b.unzipped()} : angles).put(to + 2 * i);
-    }
+    channels_.walk_rotated<Real>([&](auto chunk) QKNORM_LAMBDA {
+      auto angles = angles_at<Real, decltype(chunk)::kFull>(frequencies, chunk.slot / 2, position);
+      angles = {chunk.template in_lane_order<Format>(angles.a),
+                chunk.template in_lane_order<Format>(angles.b)};
+      (angles * angles.all(magnitude)).put(to + chunk.slot);
+    });
   }
 
   template <class Use>
@@ -153,7 +148,7 @@ class Tables {
     with_format(array, [&](auto format) {
       constexpr int item_size = decltype(format)::kItemSize;
       if (const int64_t stride = array.strides[array.axes - 1]; stride != item_size) {
-        copy_strided<item_size>(at<char>(plan_.scratch.row), item_size, row, stride, count);
+        gather<item_size>(at<char>(plan_.scratch.row), row, stride, count);
         row = at<char>(plan_.scratch.row);
       }
       use(format, row);

@@ -1,8 +1,8 @@
 // The heads that one call of the inner loops works on: some tokens of the queries or of the keys.
 #pragma once
 
+#include "channels.h"
 #include "variants.h"
-#include "vector.h"
 
 namespace qknorm {
 namespace {
@@ -17,62 +17,67 @@ struct Strides {
   }
 };
 
-// One head's rows. Tables are in the order of Chunk::slot. Gradients are summed whether or not they
-// are wanted, which costs less than asking.
+// One head's rows. Tables are in the order of Chunk::slot.
 template <class Real>
 struct Rows {
   const char *x, *dy;
   char* out;
-  const Real *weight, *bias;
-  Real *dweight, *dbias;
+  Real *weight, *bias;
   const Real* angles;
-  const Real* live;           // 1 in the lanes that hold a channel, and 0 in the padding
-  int64_t x_ahead, dy_ahead;  // how far on the rows to prefetch lie, in bytes
 
   QKNORM_INLINE Rows operator+(const Strides& s) const {
-    return {x + s.x,           dy + s.dy,         out + s.out,
-            weight + s.weight, bias + s.bias,     dweight + s.weight,
-            dbias + s.bias,    angles + s.angles, live,
-            x_ahead,           dy_ahead};
+    return {x + s.x, dy + s.dy, out + s.out, weight + s.weight, bias + s.bias, angles + s.angles};
   }
 };
 
-// A group is the heads that are normalised together: one, or all of a token's. A tile is a grid of
-// groups, which are taken line by line.
+// Lines of evenly spaced heads. A line is a token's heads, or some tokens of one head.
+template <class Real>
+struct Grid {
+  Rows<Real> first{};
+  int64_t lines = 0, heads = 0;  // the second is of each line
+  Strides line{}, head{};
+
+  QKNORM_INLINE Rows<Real> at(int64_t l, int64_t h) const { return first + line * l + head * h; }
+
+  // Whether a line's heads have the same weight, bias and angles.
+  QKNORM_INLINE bool shares_tables() const { return !(head.weight | head.bias | head.angles); }
+
+  // Calls visit(rows, begin, end) for each `run` heads, which is 1 or a whole line. The two numbers
+  // count the grid's heads, and `rows` is of the first.
+  template <class Visit>
+  QKNORM_INLINE void each_run(int64_t run, Visit visit) const {
+    Rows<Real> start = first;
+    for (int64_t i = 0, end = lines * heads; i < end; start = start + line) {
+      Rows<Real> rows = start;
+      const int64_t line_end = i + heads;
+      do {
+        visit(rows, i, i + run);
+        rows = rows + head;
+      } while ((i += run) < line_end);
+    }
+  }
+};
+
 template <class Real>
 struct Tile {
   AnyVariant variant;
-  Rows<Real> first{};
-  int64_t lines = 0, groups_per_line = 0, heads_per_group = 0;
-  Strides line{}, group{}, head{};
-  int batch = 0;  // how many groups are measured before they are written
+  int64_t dim = 0, pairs = 0;
+  Grid<Real> grid{};
+  bool whole_projection = false;  // a line's heads are normalised together, not each alone
+  int64_t batch_lines = 0, batch_heads = 0;
   double eps = 0, inverse_count = 0;
+  int64_t x_ahead = 0, dy_ahead = 0;  // how far on the rows to prefetch lie, in bytes
+  // From a weight or bias to the sum of its gradient, in slots. That is kept whether or not it is
+  // wanted, which costs less than asking.
+  int64_t to_gradient = 0;
+  const Real* live = nullptr;  // 1 in the lanes that hold a channel, and 0 in the padding
   char* rescaled = nullptr;
   bool stream = false;
-};
 
-// Goes through a tile's groups.
-template <class Real>
-class Cursor {
- public:
-  QKNORM_INLINE explicit Cursor(const Tile<Real>& tile)
-      : tile_(tile), rows_(tile.first), left_(tile.groups_per_line) {}
-
-  QKNORM_INLINE Rows<Real> take() {
-    const Rows<Real> taken = rows_;
-    if (--left_ > 0) {
-      rows_ = rows_ + tile_.group;
-    } else {
-      left_ = tile_.groups_per_line;
-      rows_ = rows_ + tile_.group * (1 - left_) + tile_.line;
-    }
-    return taken;
+  template <class Variant>
+  QKNORM_INLINE Channels channels(Variant known) const {
+    return {dim, pairs, known.is(kInterleaved)};
   }
-
- private:
-  const Tile<Real>& tile_;
-  Rows<Real> rows_;
-  int64_t left_;
 };
 
 }  // namespace

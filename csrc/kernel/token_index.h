@@ -29,9 +29,10 @@ class TokenIndex {
     }
   }
 
-  QKNORM_INLINE char* in(const Array& array) const {
-    char* at = array.data + index_[0] * array.strides[0];
-    for (int axis = 1; axis < plan_.token_axes; ++axis) at += index_[axis] * array.strides[axis];
+  // This token, or one that comes `later` along the last axis.
+  QKNORM_INLINE char* in(const Array& array, int64_t later = 0) const {
+    char* at = array.data + later * array.strides[plan_.token_axes - 1];
+    for (int axis = 0; axis < plan_.token_axes; ++axis) at += index_[axis] * array.strides[axis];
     return at;
   }
 

@@ -107,102 +107,30 @@ QKNORM_INLINE auto sum_lanes(V v) {
   }
 }
 
-// Lane i of the result is the sum of the lanes of v[i], added in the same order for every i.
-template <int Count, class V, int Lanes = sizeof(V) / sizeof(V{}[0])>
-QKNORM_INLINE V sum_each(const V* v) {
-  constexpr auto lanes = std::make_integer_sequence<int, sizeof(V) / sizeof(V{}[0])>{};
-  V halved[(Count + 1) / 2];
-#pragma GCC unroll 8
-  for (int i = 0; i < Count; i += 2) {
-    const V a = v[i], b = v[i + 1 < Count ? i + 1 : i];
-    halved[i / 2] = pick<0, 2>(a, b, lanes) + pick<1, 2>(a, b, lanes);
-  }
-  if constexpr (Lanes == 2) {
-    return halved[0];
+// Lane i of the result is the sum of the lanes of v[i], added in the same order for every i. Only
+// the first `count` of `v` are read.
+template <class V, int Span = sizeof(V) / sizeof(V{}[0])>
+QKNORM_INLINE V sum_each(const V* v, int count) {
+  if constexpr (Span == 1) {
+    return *v;
   } else {
-    return sum_each<(Count + 1) / 2, V, Lanes / 2>(halved);
+    constexpr auto lanes = std::make_integer_sequence<int, sizeof(V) / sizeof(V{}[0])>{};
+    constexpr int half = Span / 2;
+    const V a = sum_each<V, half>(v, count);
+    const V b = count > half ? sum_each<V, half>(v + half, count - half) : a;
+    return pick<0, 2>(a, b, lanes) + pick<1, 2>(a, b, lanes);
   }
-}
-
-template <class Real, int... I>
-QKNORM_INLINE Vec<Real> counting(std::integer_sequence<int, I...>) {
-  return Vec<Real>{Real(I)...};
-}
-
-// v[lane] = value, without a trip through memory.
-template <class Real>
-QKNORM_INLINE Vec<Real> with_lane(Vec<Real> v, int lane, Real value) {
-  const Vec<Real> numbers = counting<Real>(std::make_integer_sequence<int, kLanes<Real>>{});
-  return numbers == Real(lane) ? splat(value) : v;
 }
 
 // Of the result of a comparison.
 template <class Mask>
 QKNORM_INLINE bool all_set(Mask mask) {
+#if defined(QKNORM_AVX512)
+  return _mm512_movepi32_mask((__m512i)mask) == 0xffff;
+#elif defined(QKNORM_AVX2)
+  return _mm256_movemask_ps((__m256)mask) == 0xff;
+#else
   return sum_lanes(mask) == -int(sizeof mask / sizeof mask[0]);
-}
-
-// How much of a vector lies inside the row: all of it, or a number of bytes, which may be
-// negative or more than the vector holds.
-struct Whole {};
-QKNORM_INLINE Whole operator-(Whole, std::int64_t) { return {}; }
-QKNORM_INLINE Whole operator*(Whole, std::int64_t) { return {}; }
-
-template <class V>
-QKNORM_INLINE int bytes_inside(std::int64_t bytes) {
-  return bytes < 0 ? 0 : bytes > int(sizeof(V)) ? int(sizeof(V)) : int(bytes);
-}
-
-template <class V>
-QKNORM_INLINE V load_vector(const void* from, Whole = {}) {
-  V v;
-  __builtin_memcpy(&v, from, sizeof v);
-  return v;
-}
-
-// Touches nothing past the row's end, and gives zeros there.
-template <class V>
-QKNORM_INLINE V load_vector(const void* from, std::int64_t bytes) {
-  V v{};
-#if defined(QKNORM_AVX512)
-  const __m512i wide = _mm512_maskz_loadu_epi8(_bzhi_u64(~0ull, bytes_inside<V>(bytes)), from);
-  __builtin_memcpy(&v, &wide, sizeof v);
-#else
-  __builtin_memcpy(&v, from, bytes_inside<V>(bytes));
-#endif
-  return v;
-}
-
-// With `stream`, `to` is aligned and the write does not first read the cache line.
-template <class V>
-QKNORM_INLINE void store_vector(void* to, V v, Whole = {}, [[maybe_unused]] bool stream = false) {
-#if defined(QKNORM_X86)
-  if (stream) {
-    if constexpr (sizeof v == 16) _mm_stream_si128(static_cast<__m128i*>(to), (__m128i)v);
-    if constexpr (sizeof v == 32) _mm256_stream_si256(static_cast<__m256i*>(to), (__m256i)v);
-#if defined(QKNORM_AVX512)
-    if constexpr (sizeof v == 64) _mm512_stream_si512(static_cast<__m512i*>(to), (__m512i)v);
-#endif
-    return;
-  }
-#endif
-  __builtin_memcpy(to, &v, sizeof v);
-}
-
-template <class V>
-QKNORM_INLINE void store_vector(void* to, V v, std::int64_t bytes, bool = false) {
-#if defined(QKNORM_AVX512)
-  __m512i wide{};
-  __builtin_memcpy(&wide, &v, sizeof v);
-  _mm512_mask_storeu_epi8(to, _bzhi_u64(~0ull, bytes_inside<V>(bytes)), wide);
-#else
-  __builtin_memcpy(to, &v, bytes_inside<V>(bytes));
-#endif
-}
-
-QKNORM_INLINE void finish_streaming() {
-#if defined(QKNORM_X86)
-  _mm_sfence();
 #endif
 }
 
@@ -213,14 +141,35 @@ struct Block {
   static constexpr auto kEachLane = std::make_integer_sequence<int, kLanes<Real>>{};
   Vec<Real> lo, hi;
 
-  static QKNORM_INLINE Block all(Real value) { return {splat(value), splat(value)}; }
-
   // The even elements in `lo` and the odd ones in `hi`, and back.
   QKNORM_INLINE Block unzipped() const {
     return {pick<0, 2>(lo, hi, kEachLane), pick<1, 2>(lo, hi, kEachLane)};
   }
   QKNORM_INLINE Block zipped() const {
     return {zip<0>(lo, hi, kEachLane), zip<kLanes<Real> / 2>(lo, hi, kEachLane)};
+  }
+
+  // The same where lanes may come in any order, since AVX2 is slow to cross a vector's middle.
+  // `in_split_order` gives that order to a vector with one value for each two elements.
+  QKNORM_INLINE Block split() const {
+#if defined(QKNORM_AVX2)
+    if constexpr (sizeof(Real) == 4)
+      return {_mm256_shuffle_ps(lo, hi, 0x88), _mm256_shuffle_ps(lo, hi, 0xdd)};
+#endif
+    return unzipped();
+  }
+  QKNORM_INLINE Block merged() const {
+#if defined(QKNORM_AVX2)
+    if constexpr (sizeof(Real) == 4)
+      return {_mm256_unpacklo_ps(lo, hi), _mm256_unpackhi_ps(lo, hi)};
+#endif
+    return zipped();
+  }
+  static QKNORM_INLINE Vec<Real> in_split_order(Vec<Real> v) {
+#if defined(QKNORM_AVX2)
+    if constexpr (sizeof(Real) == 4) return __builtin_shufflevector(v, v, 0, 1, 4, 5, 2, 3, 6, 7);
+#endif
+    return v;
   }
 
   QKNORM_INLINE Block operator-() const { return {-lo, -hi}; }
@@ -231,38 +180,71 @@ struct Block {
   }
 };
 
-// The unit of work. Where RoPE applies, each lane of `a` turns with the same lane of `b`.
-template <class Real>
+// The unit of work: two blocks, or at the end of a row two vectors. Where RoPE applies, each lane
+// of `a` turns with the same lane of `b`.
+template <class Real, bool Full = true>
 struct Pair {
-  static constexpr int kSize = 2 * Block<Real>::kSize;
-  Block<Real> a, b;
+  using Part = std::conditional_t<Full, Block<Real>, Vec<Real>>;
+  static constexpr int kSize = 2 * sizeof(Part) / sizeof(Real);
+  Part a, b;
 
   static QKNORM_INLINE Pair all(Real value) {
-    return {Block<Real>::all(value), Block<Real>::all(value)};
+    const Vec<Real> v = splat(value);
+    if constexpr (Full) {
+      return {{v, v}, {v, v}};
+    } else {
+      return {v, v};
+    }
   }
 
   // Tables in working memory hold pairs just as the registers do.
-  static QKNORM_INLINE Pair at(const Vec<Real>* v) { return {{v[0], v[1]}, {v[2], v[3]}}; }
-  static QKNORM_INLINE Pair at(const Real* table) { return at((const Vec<Real>*)table); }
-  QKNORM_INLINE void put(Vec<Real>* v) const { v[0] = a.lo, v[1] = a.hi, v[2] = b.lo, v[3] = b.hi; }
-  QKNORM_INLINE void put(Real* table) const { put((Vec<Real>*)table); }
+  static QKNORM_INLINE Pair at(const Real* table) {
+    const auto* v = reinterpret_cast<const Vec<Real>*>(table);
+    if constexpr (Full) {
+      return {{v[0], v[1]}, {v[2], v[3]}};
+    } else {
+      return {v[0], v[1]};
+    }
+  }
+  QKNORM_INLINE void put(Real* table) const {
+    auto* v = reinterpret_cast<Vec<Real>*>(table);
+    if constexpr (Full) {
+      v[0] = a.lo, v[1] = a.hi, v[2] = b.lo, v[3] = b.hi;
+    } else {
+      v[0] = a, v[1] = b;
+    }
+  }
 
   QKNORM_INLINE Pair operator+(Pair y) const { return {a + y.a, b + y.b}; }
   QKNORM_INLINE Pair operator*(Pair y) const { return {a * y.a, b * y.b}; }
   friend QKNORM_INLINE Pair mul_add(Pair x, Pair y, Pair z) {
     return {mul_add(x.a, y.a, z.a), mul_add(x.b, y.b, z.b)};
   }
+
+  // One vector, whose lanes add up to the sum of all these lanes, or of their products with `y`.
+  QKNORM_INLINE Vec<Real> sum() const {
+    if constexpr (Full) {
+      return (a.lo + a.hi) + (b.lo + b.hi);
+    } else {
+      return a + b;
+    }
+  }
+  QKNORM_INLINE Vec<Real> dot(Pair y) const {
+    if constexpr (Full) {
+      return mul_add(b.hi, y.b.hi, mul_add(b.lo, y.b.lo, mul_add(a.hi, y.a.hi, a.lo * y.a.lo)));
+    } else {
+      return mul_add(b, y.b, a * y.a);
+    }
+  }
 };
 
 // (a, b) -> (a cos - b sin, b cos + a sin), with the cosines in `angle.a` and the sines in
 // `angle.b`. The transpose turns the other way.
-template <bool Transposed, class Real>
-QKNORM_INLINE Pair<Real> turn(Pair<Real> x, Pair<Real> angle) {
-  angle = {{in_register(angle.a.lo), in_register(angle.a.hi)},
-           {in_register(angle.b.lo), in_register(angle.b.hi)}};
-  const Block<Real> a = x.a * angle.a, b = x.b * angle.a;
-  if (Transposed) return {mul_add(x.b, angle.b, a), mul_add(-x.a, angle.b, b)};
-  return {mul_add(-x.b, angle.b, a), mul_add(x.a, angle.b, b)};
+template <bool Transposed, class P>
+QKNORM_INLINE P turn(P x, P angle) {
+  const auto cos = angle.a, sin = angle.b;
+  if (Transposed) return {mul_add(x.b, sin, x.a * cos), mul_add(-x.a, sin, x.b * cos)};
+  return {mul_add(-x.b, sin, x.a * cos), mul_add(x.a, sin, x.b * cos)};
 }
 
 }  // namespace

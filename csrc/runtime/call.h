@@ -37,6 +37,8 @@ struct Settings {
   double factor;
   double query_scale;
   bool has_head_axis;  // false for rms_norm
+  double magnitude;
+  const double* frequencies;  // one for each pair, or null for the powers of `base`
 };
 
 // The queries or the keys. A side without `x` is skipped.
@@ -46,11 +48,17 @@ struct Side {
   Array dy, dweight, dbias;  // backward only; the last two are contiguous
 };
 
+// For qk_norm_into_cache. The cache of keys is the `out` of their side.
+struct Cache {
+  Array v, slots, values;
+};
+
 struct Call {
   Settings settings;
   bool backward = false;
   Side sides[2];
-  Array positions, cos, sin;
+  Array positions, cos, sin;  // with all three, the positions are rows of the table
+  Cache cache;
 };
 
 }  // namespace qknorm

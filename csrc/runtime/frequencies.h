@@ -17,8 +17,11 @@ class FrequencyTable {
   Frequencies view() const { return {exact_.data(), coarse_.data(), remainder_.data()}; }
 
  private:
+  bool is_for(const Settings& settings) const;
+
   double base_, factor_;
   int64_t rotary_dim_;
+  std::vector<double> given_;
   std::vector<std::uint64_t> exact_;
   std::vector<std::uint32_t> coarse_;
   std::vector<float> remainder_;

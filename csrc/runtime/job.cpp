@@ -2,12 +2,10 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <stdexcept>
-#include <string>
 
+#include "bounds.h"
 #include "isa.h"
 #include "pages.h"
-#include "positions.h"
 #include "scratch.h"
 #include "sizes.h"
 #include "tasks.h"
@@ -20,6 +18,8 @@ namespace {
 constexpr int64_t kStreamingBytes = 8 << 20;
 // The angles of a run stay in the first-level cache. Going by head, longer reads matter more.
 constexpr int64_t kRunTokens = 16, kRunTokensByHead = 32, kLongestRunHead = 512;
+// A batch stays in the first-level cache between its passes, beside its results and the next one.
+constexpr int64_t kBatchBytes = 8 << 10, kLongestBatchHead = 1024;
 
 void insert_axis(Array& array, int axis) {
   for (int i = array.axes++; i > axis; --i) {
@@ -28,23 +28,6 @@ void insert_axis(Array& array, int axis) {
   }
   array.shape[axis] = 1;
   array.strides[axis] = 0;
-}
-
-void check_positions(const Array& positions, const char* at, int axis) {
-  if (axis < positions.axes) {
-    for (int64_t i = 0; i < positions.shape[axis]; ++i) {
-      check_positions(positions, at + i * positions.strides[axis], axis + 1);
-      if (positions.strides[axis] == 0) break;  // a broadcast axis may be of any length
-    }
-    return;
-  }
-  constexpr int64_t limit = int64_t(1) << 31;
-  const bool is_signed = positions.dtype == DType::signed_int;
-  const int64_t p = read_position(positions, at);
-  if (p < limit && p > (is_signed ? -limit : -1)) return;
-  throw std::invalid_argument("positions holds " +
-                              (is_signed ? std::to_string(p) : std::to_string(std::uint64_t(p))) +
-                              ", but each must have a magnitude below 2**31");
 }
 
 // Gives `array` the token axes of `like` that are longer than 1, or one of length 1 if none is.
@@ -80,9 +63,12 @@ void standardise(Plan& plan) {
   std::copy_n(x.shape, leading, shape);
   plan.dtype = x.dtype;
   plan.head_dim = x.shape[x.axes - 1];
+  const int axes = x.axes;
+  Array* const key_cache = call.cache.slots.present ? &call.sides[1].out : nullptr;
 
   for (Side& side : call.sides) {
     for (Array* array : {&side.x, &side.out, &side.dy}) {
+      if (array == key_cache) continue;
       if (array->present && !call.settings.has_head_axis) insert_axis(*array, array->axes - 1);
       align_token_axes(*array, 2, shape, leading);
     }
@@ -91,8 +77,20 @@ void standardise(Plan& plan) {
     }
   }
   align_token_axes(call.positions, 0, shape, leading);
-  align_token_axes(call.cos, 1, shape, leading);
-  align_token_axes(call.sin, 1, shape, leading);
+  plan.angle_heads = 1;
+  for (Array* table : {&call.cos, &call.sin}) {
+    if (!table->present) continue;
+    if (table->axes < axes) insert_axis(*table, table->axes - 1);
+    if (!call.positions.present) align_token_axes(*table, 2, shape, leading);
+    plan.angle_heads = table->shape[table->axes - 2];
+  }
+  if (key_cache) {
+    align_token_axes(call.cache.v, 2, shape, leading);
+    align_token_axes(call.cache.slots, 0, shape, leading);
+    for (Array* cache : {key_cache, &call.cache.values}) {
+      if (cache->axes == 3) insert_axis(*cache, 0);
+    }
+  }
 
   plan.token_axes = x.axes - 2;
   plan.tokens = 1;
@@ -109,46 +107,81 @@ bool goes_by_head(const Plan& plan) {
   for (const Side& side : plan.call.sides) {
     if (!side.x.present) continue;
     for (const Array* array : {&side.x, &side.out, &side.dy}) {
-      if (array->present && array->strides[heads + 1] != array->item_size) return false;
+      if (array->present && array->strides[array->axes - 1] != array->item_size) return false;
     }
     transposed |=
         heads_of(side) > 1 && std::abs(side.x.strides[heads - 1]) < std::abs(side.x.strides[heads]);
   }
   const bool fits = plan.slots <= kLongestRunHead && plan.token_shape[heads - 1] >= kRunTokens;
-  return transposed && fits && !plan.call.settings.whole_projection;
+  return transposed && fits && plan.angle_heads == 1 && !plan.call.settings.whole_projection;
+}
+
+BatchShape batch_shape(const Plan& plan, const Side& side) {
+  const int64_t line = plan.by_head ? plan.run : heads_of(side);
+  if (heads_of(side) == 0) return {};
+  const bool together = plan.call.settings.whole_projection;
+  const bool is_long = plan.head_dim > kLongestBatchHead || (together && line > kMostBatchHeads);
+  const int64_t fit = kBatchBytes / plan.head_dim / side.x.item_size / (1 + plan.call.backward);
+  // Heads too wide to be compiled in need more company, to pay for starting on each chunk.
+  const int64_t fewest = is_long ? 1 : plan.head_dim > 256 ? 8 : 4;
+  const int64_t wanted = std::clamp(fit, fewest, kMostBatchHeads / 2);  // rounding may double it
+  const int64_t pieces = together ? 1 : std::max<int64_t>(1, (line + wanted / 2) / wanted);
+  return {std::max<int64_t>(1, (wanted + line / 2) / line), divide_up(line, pieces), is_long};
 }
 
 // Streaming needs every store to fill its cache line, and gains nothing on lines just read.
-bool can_stream(const Plan& plan, const Side& side) {
-  const Array& out = side.out;
-  if (out.data == side.x.data || out.strides[out.axes - 1] != out.item_size) return false;
-  int64_t offsets = reinterpret_cast<std::intptr_t>(out.data) | plan.head_dim * out.item_size |
-                    plan.call.settings.rotary_dim / 2 * out.item_size;
+bool can_stream(const Plan& plan, const Array& x, const Array& out) {
+  if (out.data == x.data || out.strides[out.axes - 1] != out.item_size) return false;
+  const Settings& s = plan.call.settings;
+  const int64_t part = s.interleaved ? s.rotary_dim : s.rotary_dim / 2;
+  int64_t offsets =
+      reinterpret_cast<std::intptr_t>(out.data) | (plan.head_dim | part) * out.item_size;
   for (int axis = 0; axis + 1 < out.axes; ++axis) offsets |= out.strides[axis];
   return offsets % kCacheLine == 0;
+}
+
+void choose_streaming(Plan& plan, int64_t bytes, bool fresh) {
+  const Call& call = plan.call;
+  const bool large = bytes * (1 + call.backward) >= kStreamingBytes,
+             cached = call.cache.slots.present;
+  for (int which : {0, 1}) {
+    const Side& side = call.sides[which];
+    plan.stream[which] = false;
+    if (!side.x.present || !large) continue;
+    const int64_t row = plan.head_dim * side.out.item_size;
+    // The system clears a new page through the cache, where ordinary stores then find it.
+    const bool new_pages = fresh && !(cached && which == 1) &&
+                           request_huge_pages(side.out.data, plan.tokens * heads_of(side) * row);
+    plan.stream[which] = !new_pages && can_stream(plan, side.x, side.out);
+  }
+  plan.stream_values = large && cached && can_stream(plan, call.cache.v, call.cache.values);
 }
 
 }  // namespace
 
 void Job::prepare(int max_threads, bool fresh) {
   Call& call = plan_.call;
-  if (call.positions.present) check_positions(call.positions, call.positions.data, 0);
+  check_bounds(call);
   standardise(plan_);
-  if (call.positions.present) {
+  plan_.frequencies = {};
+  if (call.positions.present && !call.cos.present) {
     frequencies_ = FrequencyTable::of(call.settings);
     plan_.frequencies = frequencies_->view();
   }
 
-  const int64_t per_head = plan_.tokens * plan_.head_dim;
-  const int64_t elements = per_head * (heads_of(call.sides[0]) + heads_of(call.sides[1]));
+  const int64_t heads =
+      heads_of(call.sides[0]) + heads_of(call.sides[1]) * (1 + call.cache.v.present);
+  const int64_t elements = plan_.tokens * heads * plan_.head_dim;
   bytes_ = elements * (plan_.dtype == DType::f64 ? 8 : plan_.dtype == DType::f32 ? 4 : 2);
   if (elements == 0) plan_.tokens = 0;
 
   const int64_t rotated = call.settings.rotary_dim;
   plan_.slots = round_up(rotated, kWidestChunk) + round_up(plan_.head_dim - rotated, kWidestChunk);
   plan_.by_head = goes_by_head(plan_);
-  plan_.run = rotated && plan_.slots > kLongestRunHead ? 1 : kRunTokens;
+  plan_.run = rotated && plan_.angle_heads * plan_.slots > kLongestRunHead ? 1 : kRunTokens;
   if (plan_.by_head) plan_.run = kRunTokensByHead;
+  for (int which : {0, 1}) plan_.batches[which] = batch_shape(plan_, call.sides[which]);
+  choose_streaming(plan_, bytes_, fresh);
   plan_.scratch = lay_out_scratch(plan_);
   plan_.sums = lay_out_sums(plan_);
   cut_into_tasks(plan_, elements, max_threads);
@@ -157,16 +190,17 @@ void Job::prepare(int max_threads, bool fresh) {
   plan_.memory = memory_.get() + (-reinterpret_cast<std::uintptr_t>(memory_.get()) % kCacheLine);
   kernel_ = &selected_kernel();
   deal_tasks(plan_);
+  if (plan_.workers > 1) std::fegetenv(&environment_);
+}
 
-  for (int which : {0, 1}) {
-    const Side& side = call.sides[which];
-    plan_.stream[which] = false;
-    if (!side.x.present || bytes_ * (1 + call.backward) < kStreamingBytes) continue;
-    const int64_t size = per_head * heads_of(side) * side.out.item_size;
-    // The system clears a new page through the cache, where ordinary stores then find it.
-    const bool new_pages = fresh && request_huge_pages(side.out.data, size);
-    plan_.stream[which] = !new_pages && can_stream(plan_, side);
-  }
+// Each thread has its own flush-to-zero mode, and a token's bits must not depend on which takes it.
+void Job::run(int worker) const {
+  if (plan_.workers == 1) return kernel_->run(plan_, worker);
+  std::fenv_t own;
+  std::fegetenv(&own);
+  std::fesetenv(&environment_);
+  kernel_->run(plan_, worker);
+  std::fesetenv(&own);
 }
 
 }  // namespace qknorm

@@ -1,6 +1,7 @@
 // A call made ready to run: checked, put in standard form, cut into tasks and given memory.
 #pragma once
 
+#include <cfenv>
 #include <memory>
 
 #include "frequencies.h"
@@ -20,18 +21,19 @@ class Job {
 
   // Run each worker once, in any order and on any threads, and then finish.
   int workers() const { return plan_.workers; }
-  void run(int worker) const { kernel_->run(plan_, worker); }
+  void run(int worker) const;
   void finish() const {
     if (plan_.call.backward) kernel_->finish(plan_);
   }
 
-  // The bytes of q and k.
+  // The bytes of q, k and v.
   int64_t bytes() const { return bytes_; }
 
  private:
   Plan plan_;
   const Kernel* kernel_;
   int64_t bytes_;
+  std::fenv_t environment_;  // the caller's
   std::shared_ptr<const FrequencyTable> frequencies_;
   std::unique_ptr<char[]> memory_;
 };

@@ -1,5 +1,8 @@
 #include "pages.h"
 
+#include <cstdlib>
+#include <string_view>
+
 #if defined(__linux__)
 #include <sys/mman.h>
 #include <unistd.h>
@@ -17,7 +20,9 @@ bool request_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] std::int64
   unsigned char resident = 0;
   void* middle = reinterpret_cast<void*>((begin + (end - begin) / 2) / page * page);
   if (mincore(middle, page, &resident) != 0 || (resident & 1)) return false;
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  static const char* const setting = std::getenv("QKNORM_HUGE_PAGES");
+  static const bool allowed = !setting || std::string_view(setting) != "0";
+  if (allowed) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
   return true;
 #else
   return false;

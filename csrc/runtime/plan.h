@@ -11,6 +11,10 @@ namespace qknorm {
 // The most channels that any kernel takes in one chunk. Tables are padded to it.
 constexpr int64_t kWidestChunk = 64;
 
+constexpr int64_t kCacheLine = 64;
+
+constexpr int64_t kMostBatchHeads = 64;
+
 // How many neighbouring positions share one evaluation of sine and cosine.
 constexpr int kFinePositions = 8;
 
@@ -26,7 +30,7 @@ struct Frequencies {
 struct Scratch {
   struct PerSide {
     int64_t weight, bias;    // multipliers and biases, times the query scale
-    int64_t dweight, dbias;  // gradients of the last few tokens
+    int64_t dweight, dbias;  // gradients of the last few tokens, each as far from its table
   } sides[2];
   int64_t share;  // the tasks that the worker has left
   int64_t angles, angle_parts, live;
@@ -34,6 +38,12 @@ struct Scratch {
   int64_t x, dy, out;  // contiguous copies of a token's strided heads
   int64_t rescaled;    // heads whose squares left the floating-point range
   int64_t size;
+};
+
+// The heads that are measured before they are written: so many lines, of so many each.
+struct BatchShape {
+  int64_t lines, heads;
+  bool is_long;  // its groups are too long for that, and are taken one by one
 };
 
 // Byte offsets into a task's sums of weight gradients, in float64. They belong to the task, so that
@@ -46,18 +56,22 @@ struct GradientSums {
 };
 
 // Every array of `call` is indexed [token axes..., head, channel], and weights [head, channel].
+// A cache has [block, place] for its token axes, and a table that is looked up has [position].
 struct Plan {
   Call call;
   DType dtype;
   int token_axes;
   int64_t token_shape[kMaxAxes];
   int64_t tokens, head_dim;
-  int64_t slots;  // the length of one head's row in a table
-  int64_t run;    // how many neighbouring tokens are taken together
-  bool by_head;   // whether those are taken one head after another
+  int64_t slots;        // the length of one head's row in a table
+  int64_t run;          // how many neighbouring tokens are taken together
+  bool by_head;         // whether those are taken one head after another
+  int64_t angle_heads;  // how many rows of angles a token has
+  BatchShape batches[2];
   int workers, tasks;
   int64_t task_tokens;  // of each task but the last
   bool stream[2];       // whether a side's results go past the cache
+  bool stream_values;
   Frequencies frequencies;
   Scratch scratch;
   GradientSums sums;

@@ -47,9 +47,9 @@ Scratch lay_out_scratch(const Plan& plan) {
     heads = std::max(heads, heads_of(side));
     item_size = std::max(item_size, side.x.item_size);
   }
-  scratch.angles = table(plan.call.settings.rotary_dim ? plan.run : 0, real);
+  scratch.angles = table(plan.call.settings.rotary_dim ? plan.run * plan.angle_heads : 0, real);
   for (int64_t* row : {&scratch.live, &scratch.row}) *row = table(1, real);
-  scratch.angle_parts = table(plan.call.positions.present ? 1 + kFinePositions : 0, real);
+  scratch.angle_parts = table(plan.frequencies.exact ? 1 + kFinePositions : 0, real);
   // Most calls never touch these, and so never pay for their pages.
   for (int64_t* token : {&scratch.x, &scratch.dy, &scratch.out, &scratch.rescaled}) {
     *token = offsets.take(heads, plan.head_dim, item_size);

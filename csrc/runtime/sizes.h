@@ -1,12 +1,10 @@
 // Arithmetic on a plan's sizes.
 #pragma once
 
-#include "call.h"
+#include "plan.h"
 
 namespace qknorm {
 namespace {
-
-constexpr int64_t kCacheLine = 64;
 
 inline int64_t divide_up(int64_t n, int64_t by) { return (n + by - 1) / by; }
 inline int64_t round_up(int64_t n, int64_t multiple) { return divide_up(n, multiple) * multiple; }

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #if defined(_OPENMP)
@@ -35,7 +36,24 @@ bool born_of_fork() {
 
 // A forked child inherits libgomp's pool without its threads, and would wait for them for ever.
 bool forked = born_of_fork();
-[[maybe_unused]] const int watching = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+// So would anything else in the child that uses OpenMP, such as PyTorch. A thread whose pool we
+// have used therefore ends it before it forks, with this function of its runtime. It restarts when
+// needed.
+using PauseFunction = int (*)(int kind);
+thread_local PauseFunction pause_pool = nullptr;
+
+void end_pool() {
+  constexpr int soft = 1;
+  if (const PauseFunction pause = std::exchange(pause_pool, nullptr)) pause(soft);
+}
+
+// By name, since a runtime from before OpenMP 5 has none, and must still load.
+PauseFunction pause_function(void* library) {
+  return reinterpret_cast<PauseFunction>(dlsym(library, "omp_pause_resource_all"));
+}
+
+[[maybe_unused]] const int watching = pthread_atfork(end_pool, nullptr, [] { forked = true; });
 
 void run_on_new_threads(const Job& job) {
   const int count = int(std::clamp<int64_t>(job.bytes() / kBytesPerNewThread, 1, job.workers()));
@@ -58,6 +76,7 @@ void run_on_new_threads(const Job& job) {
 struct Runtime {
   void (*parallel)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
   int (*thread_num)(), (*num_threads)(), (*max_threads)();
+  PauseFunction pause;
 };
 std::atomic<const Runtime*> shared{nullptr};
 
@@ -70,8 +89,11 @@ void run_on_openmp(const Job& job) {
       const int first = shared.load()->thread_num(), step = shared.load()->num_threads();
       for (int worker = first; worker < job.workers(); worker += step) job.run(worker);
     };
+    pause_pool = runtime->pause;
     return runtime->parallel(work, const_cast<Job*>(&job), team, 0);
   }
+  static const PauseFunction own = pause_function(RTLD_DEFAULT);
+  pause_pool = own;
 #pragma omp parallel for schedule(static, 1) num_threads(team)
   for (int worker = 0; worker < job.workers(); ++worker) job.run(worker);
 }
@@ -87,6 +109,7 @@ void share_openmp(const char* library) {
   static Runtime r;
   if (find(r.parallel, "GOMP_parallel") && find(r.thread_num, "omp_get_thread_num") &&
       find(r.num_threads, "omp_get_num_threads") && find(r.max_threads, "omp_get_max_threads")) {
+    r.pause = pause_function(handle);
     shared = &r;
   }
 }

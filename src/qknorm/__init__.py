@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import reference
-from ._op import qk_norm, rms_norm
+from ._op import qk_norm, qk_norm_into_cache, rms_norm
 from ._spec.presets import preset
 from ._spec.settings import LayerConfig, Norm, Rope, RopeTable
 
@@ -24,6 +24,7 @@ __all__ = [
     "patch",
     "preset",
     "qk_norm",
+    "qk_norm_into_cache",
     "reference",
     "rms_norm",
     "study",

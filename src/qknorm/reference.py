@@ -7,9 +7,11 @@ Arguments are those of `qknorm.qk_norm` and `qknorm.rms_norm`, without `out`. An
 import numpy as np
 
 from ._spec import ndarrays
+from ._spec.axes import swapped
 from ._spec.call import Operands, rms_norm_settings
 from ._spec.settings import GEMMA_NORM, Array, Norm, Rope, RopeTable
-from ._spec.validate import check_operands, check_qk_norm
+from ._spec.validate import check_operands, check_positions, check_qk_norm
+from ._util.values import flag
 
 __all__ = ["qk_norm", "rms_norm"]
 
@@ -26,19 +28,28 @@ def qk_norm(
     norm: Norm | None = GEMMA_NORM,
     q_bias: Array | None = None,
     k_bias: Array | None = None,
+    heads_first: bool = False,
 ) -> tuple[Array, Array]:
     """Normalise each head of `q` and `k`, rotate it, and scale the queries."""
     arrays = [_float64(x) for x in (q, k, q_weight, k_weight, q_bias, k_bias)]
     q, k, q_weight, k_weight, q_bias, k_bias = arrays
     positions = None if positions is None else np.asarray(positions)
     cos, sin = map(_float64, (rope.cos, rope.sin) if isinstance(rope, RopeTable) else (None, None))
-    operands = Operands._make((*arrays, positions, cos, sin))
+    if flag("heads_first", heads_first):
+        q, k, cos, sin = [swapped(x) if np.ndim(x) == q.ndim else x for x in (q, k, cos, sin)]
+    operands = Operands(q, k, q_weight, k_weight, q_bias, k_bias, positions, cos, sin)
     settings = check_qk_norm(ndarrays, operands, rope, query_scale, norm)
 
     pairs = np.arange(settings.rotary_dim // 2)
     if isinstance(rope, Rope) and positions is not None:
-        theta = positions[..., None] / rope.factor / rope.base ** (pairs / len(pairs))
-        cos, sin = np.cos(theta), np.sin(theta)
+        frequencies = rope.frequencies or 1 / rope.base ** (pairs / len(pairs))
+        theta = positions[..., None] / rope.factor * np.asarray(frequencies)
+        cos, sin = rope.magnitude * np.cos(theta), rope.magnitude * np.sin(theta)
+    elif positions is not None:
+        check_positions(positions, cos)
+        cos, sin = cos[positions], sin[positions]
+    if rope is not None and cos.ndim < q.ndim:
+        cos, sin = cos[..., None, :], sin[..., None, :]  # the same for every head
     first, second = (
         (2 * pairs, 2 * pairs + 1) if settings.interleaved else (pairs, pairs + len(pairs))
     )
@@ -46,9 +57,8 @@ def qk_norm(
     def rotate(y: Array) -> Array:
         z = y.copy()
         if rope is not None:
-            c, s = cos[..., None, :], sin[..., None, :]  # the same for every head
-            z[..., first] = y[..., first] * c - y[..., second] * s
-            z[..., second] = y[..., second] * c + y[..., first] * s
+            z[..., first] = y[..., first] * cos - y[..., second] * sin
+            z[..., second] = y[..., second] * cos + y[..., first] * sin
         return z
 
     def stage(x: Array, weight: Array | None, bias: Array | None) -> Array:
@@ -59,7 +69,8 @@ def qk_norm(
         return rotate(_normalise(x, weight, bias, norm))
 
     q = stage(q, q_weight, q_bias) * query_scale
-    return q, None if k is None else stage(k, k_weight, k_bias)
+    k = None if k is None else stage(k, k_weight, k_bias)
+    return (swapped(q), swapped(k)) if heads_first else (q, k)
 
 
 def rms_norm(

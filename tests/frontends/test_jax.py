@@ -244,3 +244,34 @@ def test_a_position_out_of_range_never_gives_a_number(position):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="positions holds"):
         jax.block_until_ready(jax.jit(function)(positions))
     assert jnp.isnan(jax.vmap(function)(positions[None])[0]).all()  # the plain code
+
+
+def test_numpy_arrays_and_nnx_params_beside_a_jax_q():
+    nnx = pytest.importorskip("flax.nnx")
+    arguments, _ = random_call(table="positions")
+    mixed = {
+        "q": jnp.asarray(arguments["q"]),
+        "q_weight": nnx.Param(jnp.asarray(arguments["q_weight"])),
+        "k_weight": arguments["k_weight"].astype(np.float64),
+        "positions": arguments["positions"].astype(np.int64),
+    }
+    check_forward(map_arrays(np.asarray, qknorm.qk_norm(**arguments | mixed)), arguments)
+    with pytest.raises(ValueError, match="positions holds 4294967296"):  # which JAX would make 0
+        qknorm.qk_norm(**arguments | mixed | {"positions": np.full(5, 2**32)})
+
+
+@pytest.mark.parametrize("table", ["heads", "positions"])
+@pytest.mark.parametrize("axis", [0, None], ids=["mapped-table", "one-table"])
+def test_vmap_with_a_table_that_has_heads_or_is_looked_up(table, axis):
+    calls = [random_call(tokens=(3,), heads=(3,), d=8, table=table, seed=i)[0] for i in range(3)]
+    ropes = [call["rope"] for call in calls] if axis == 0 else [calls[0]["rope"]] * 3
+    rope = jax.tree.map(lambda *x: jnp.stack(x), *ropes) if axis == 0 else ropes[0]
+    positions = calls[0].get("positions")
+    q = jnp.stack([call["q"] for call in calls])
+    found = jax.vmap(
+        lambda q, rope: qknorm.qk_norm(q, None, rope=rope, positions=positions)[0], (0, axis)
+    )(q, rope)
+    for y, x, one in zip(found, q, ropes, strict=True):
+        np.testing.assert_allclose(
+            y, reference.qk_norm(x, None, rope=one, positions=positions)[0], atol=1e-5
+        )

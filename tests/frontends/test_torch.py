@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from backends import map_arrays
-from cases import random_call
+from cases import listed, random_call
 from oracle import check_forward
 from processes import output_of
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -312,3 +312,49 @@ def test_writing_to_a_lazy_clone_leaves_its_source_alone():
     clone = torch._lazy_clone(x)
     qknorm.rms_norm(clone, eps=0.0, out=clone)
     assert (x == 2).all() and (clone == 1).all()
+
+
+def test_a_second_derivative_under_saved_tensor_hooks():
+    x = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
+    saved = []
+
+    def second(norm):
+        (first,) = torch.autograd.grad(norm(x).pow(3).sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)[0]
+
+    with (
+        torch.autograd.graph.save_on_cpu(),
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
+    ):
+        found = second(qknorm.rms_norm)
+        saved.clear()
+        x.sin()
+        assert len(saved) == 1  # the hooks are back
+    assert_close(found, second(lambda x: x * (x.square().mean(-1, True) + 1e-6).rsqrt()))
+
+
+def test_out_may_be_an_inference_tensor_only_in_inference_mode():
+    x = torch.full((2, 4), 3.0)
+    with torch.inference_mode():
+        out = qknorm.rms_norm(x, out=torch.empty_like(x)).zero_()
+    with pytest.raises(ValueError, match="out is an inference tensor"):
+        qknorm.rms_norm(x, out=out)
+    assert not out.any()
+
+
+def test_out_may_not_overlap_in_a_subclass_either():
+    memory = torch.arange(12.0).as_subclass(type("Subclass", (torch.Tensor,), {}))
+    with pytest.raises(ValueError, match="out overlaps x"):
+        qknorm.rms_norm(memory[:8], out=memory[4:])
+
+
+def test_compile_takes_frequencies_and_heads_first_through_both_passes():
+    arguments, upstream = random_call(rope=listed(32, magnitude=1.1))
+
+    def stage(q, k, **rest):
+        results = qknorm.qk_norm(q.transpose(1, 2), k.transpose(1, 2), **rest, heads_first=True)
+        return tuple(y.transpose(1, 2) for y in results)
+
+    check_training_step(
+        torch.compile(stage, fullgraph=True, backend="aot_eager"), arguments, upstream
+    )

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from backends import DTYPES, map_arrays
-from cases import VARIANTS, random_call, scattered
+from cases import VARIANTS, listed, random_call, scattered
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import check_forward, conforms
@@ -17,16 +17,23 @@ from qknorm import Norm, Rope
 GOLDEN = Path(__file__).parents[1] / "golden"
 PRESETS = json.loads((GOLDEN / "cases.json").read_text())["presets"]
 
-# The other forms that the C++ kernel has code of its own for.
+# The forms that the C++ kernel has code of its own for. Their sizes give each a full chunk and a
+# ragged one, of rotated channels and of others, and their head counts more than one batch.
 SPECIALISED = {
-    f"{name}-d{d}": {"d": d, "heads": (5, 2), **variant}
+    f"{name}-{pairing}": {
+        "d": 190,
+        "heads": (21, 2),
+        "rope": Rope(rotary_dim=104, interleaved=pairing == "interleaved"),
+        **variant,
+    }
     for name, variant in {
+        "rms": {},
         "layer": {"norm": Norm(kind="layer"), "per_head": True},
         "after-rope": {"norm": Norm(after_rope=True), "table": True},
         "projection": {"norm": Norm(extent="projection")},
     }.items()
-    for d in (64, 128, 256)
-}
+    for pairing in ("halves", "interleaved")
+} | {"many-heads": {"d": 8, "heads": (65, 64), "norm": Norm(kind="layer", extent="projection")}}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -37,6 +44,15 @@ def test_qk_norm_matches_the_reference(backend, dtype, variant):
 @pytest.mark.parametrize("variant", SPECIALISED)
 def test_each_specialised_form_matches_the_reference(compiled, dtype, variant):
     conforms(compiled, *random_call(dtype, **SPECIALISED[variant]))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_every_head_size_with_every_other_entry_of_a_table(cpu_kernel, dtype, interleaved):
+    for d in (*range(2, 140, 6), 1040):
+        rope = Rope(interleaved=interleaved)
+        arguments, _ = random_call(dtype, tokens=(2,), heads=(2,), d=d, rope=rope, table=True)
+        table = map_arrays(lambda x: np.repeat(x, 2, -1)[..., :-1][..., ::2], arguments["rope"])
+        check_forward(cpu_kernel.forward(**arguments | {"rope": table}), arguments)
 
 
 @pytest.mark.parametrize("shape", [(1,), (7,), (3, 640), (2, 3, 1, 1153), (2, 5376)], ids=str)
@@ -113,7 +129,7 @@ def test_positions_of_any_integer_dtype_to_the_ends_of_their_range(backend, dtyp
     conforms(backend, arguments | {"positions": np.array(ends, sign + kind)}, upstream)
 
 
-@pytest.mark.parametrize("shape", [(5,), (1, 1, 5), (2, 1, 5), (1, 3, 5)], ids=str)
+@pytest.mark.parametrize("shape", [(5,), (1, 1, 5), (2, 1, 5), (3, 5)], ids=str)
 @pytest.mark.parametrize("table", [False, True])
 def test_positions_and_tables_broadcast_over_batch_axes(backend, shape, table):
     arguments, upstream = random_call(tokens=(2, 3, 5), table=table)
@@ -147,6 +163,8 @@ def calls(draw):
         factor=st.sampled_from([1, 2.5, 8]),
         rotary_dim=st.just(rotary_dim),
         interleaved=st.booleans(),
+    ) | st.builds(
+        listed, st.just(rotary_dim // 2), interleaved=st.booleans(), magnitude=st.just(1.1)
     )
     norms = st.builds(
         Norm,
@@ -157,15 +175,17 @@ def calls(draw):
         after_rope=st.booleans(),
     )
     seed = draw(st.integers(0, 1000))
+    heads = draw(st.lists(st.integers(1, 5), min_size=1, max_size=2))
+    table = draw(st.sampled_from([False, False, True, "heads", "positions"]))
     call = random_call(
         draw(st.sampled_from(DTYPES)),
         tokens=tuple(draw(st.lists(st.integers(1, 4), min_size=1, max_size=3))),
-        heads=tuple(draw(st.lists(st.integers(1, 5), min_size=1, max_size=2))),
+        heads=heads[:1] * len(heads) if table == "heads" else heads,
         d=d,
         rope=draw(ropes | st.none()),
         norm=draw(st.just(Norm()) | norms | st.none()),
         per_head=draw(st.booleans()),
-        table=draw(st.booleans()),
+        table=table,
         weight_dtype=draw(st.sampled_from([None, np.float32])),
         seed=seed,
     )

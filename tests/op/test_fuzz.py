@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from backends import DTYPES, NUMPY_KERNELS, map_arrays
-from cases import random_call, same_bits, scattered
+from cases import check_caches, listed, random_call, same_bits, scattered
 from oracle import Side, check_forward, check_gradients, f64
 from torch_backends import TORCH_KERNELS, to_torch
 
@@ -33,6 +33,8 @@ def valid_call(pick, seed):
             rotary_dim=2 * pick.choice([d // 2, pick.randint(1, d // 2)]),
             interleaved=pick.random() < 0.3,
         )
+        if pick.random() < 0.2:
+            rope = listed(rope.rotary_dim // 2, interleaved=rope.interleaved, magnitude=1.1)
     if pick.random() < 0.9:
         norm = Norm(
             kind=pick.choice(["rms", "rms", "layer"]),
@@ -41,15 +43,17 @@ def valid_call(pick, seed):
         )
     sizes = [0, *range(1, 5), *range(1, 5), *range(1, 5)]
     tokens = *pick.choices(sizes, k=pick.randint(0, 2)), pick.choice([*sizes, 19])
+    heads = pick.choices([*sizes[1:], 19], k=pick.randint(1, 2))
+    table = pick.random() < 0.4 and pick.choice([True, "heads", "positions"])
     return random_call(
         pick.choice(DTYPES),
         tokens=tokens,
-        heads=tuple(pick.choices(sizes[1:], k=pick.randint(1, 2))),
+        heads=heads[:1] * len(heads) if table == "heads" else heads,
         d=d,
         rope=rope,
         norm=norm,
         per_head=pick.random() < 0.3,
-        table=pick.random() < 0.3,
+        table=table,
         weight_dtype=pick.choice([None, np.float32]),
         seed=seed,
     )
@@ -130,6 +134,25 @@ def poison_stays_in_its_token(pick, backend, arguments, clean):
     assert same_bits(found, clean)
 
 
+def fills_a_cache(pick, backend, arguments, results):
+    """With padding, in caches of any strides, one slot past whose end is refused."""
+    rng, k = np.random.default_rng(pick.getrandbits(32)), arguments["k"]
+    blocks, v = pick.randint(1, 4), laid_out(pick, rng.standard_normal(k.shape).astype(k.dtype))
+    size = blocks * (np.prod(k.shape[:-2]) // blocks + 1)
+    slots = pick.choice([rng.permutation, np.arange])(size)[: np.prod(k.shape[:-2])] - 1
+    shape = (*pick.choice([(size,), (blocks, size // blocks)]), *k.shape[-2:])
+    caches = {n: np.full(shape, 7, k.dtype) for n in ("k_cache", "v_cache")}
+    if backend in NUMPY_KERNELS:  # PyTorch would get a copy of an array with negative strides
+        caches = map_arrays(lambda x: scattered(x, rng) if pick.random() < 0.5 else x, caches)
+    slots, arguments = slots.reshape(k.shape[:-2]), arguments | caches | {"v": v}
+    if slots.size:
+        with pytest.raises(ValueError, match="slots holds"):
+            backend.forward(**arguments, slots=np.where(slots == slots.max(), size, slots))
+        assert all((x == 7).all() for x in caches.values())
+    assert same_bits(backend.forward(**arguments, slots=slots)[0], results[0])
+    check_caches(arguments | {"slots": slots}, results[1])
+
+
 def rotation_swamps_the_spread(arguments):
     """The one case in which docs/api.md does not promise the gradients' tolerance."""
     sides = [Side(arguments, name) for name in "qk" if arguments[name] is not None]
@@ -154,6 +177,8 @@ def one_call(seed):
             check_gradients(backend.gradients(upstream, **arguments), upstream, arguments)
         if arguments["q"].size:
             poison_stays_in_its_token(pick, backend, arguments, results[0])
+        if arguments["k"] is not None:
+            fills_a_cache(pick, backend, arguments, results)
         return "valid"
 
     change(pick, arguments)

@@ -3,19 +3,12 @@
 import numpy as np
 import psutil
 import pytest
-from backends import BF16, map_arrays
-from cases import random_call, same_bits
+from backends import BF16, NUMPY_KERNELS, map_arrays
+from cases import VARIANTS, random_call, same_bits, scattered
 from oracle import check_forward, check_gradients
 
 import qknorm
 from qknorm import Norm, Rope
-
-
-@pytest.fixture
-def writer(backend):
-    if not backend.writes_out:
-        pytest.skip("this framework's arrays are immutable")
-    return backend
 
 
 def all_same_bits(found, expected):
@@ -73,18 +66,38 @@ def test_in_place_on_several_threads_equals_out_of_place(cpu_kernel, dtype, set_
     assert all_same_bits(out, expected)
 
 
-@pytest.mark.parametrize("rope", [Rope(), Rope(rotary_dim=64)], ids=["whole", "partial"])
-def test_outputs_large_enough_to_bypass_the_cache(cpu_kernel, dtype, set_threads, rope):
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"d": 128},
+        {"d": 160, "rope": Rope(rotary_dim=64)},
+        {"d": 96, "rope": Rope(interleaved=True)},
+        {"d": 96},
+    ],
+    ids=["whole", "partial", "interleaved", "d96"],
+)
+def test_outputs_large_enough_to_bypass_the_cache(dtype, set_threads, form):
     set_threads(2)
-    arguments, upstream = random_call(dtype, tokens=(1, 2803), heads=(8, 4), d=128, rope=rope)
-    results = cpu_kernel.forward(**arguments)
-    check_forward(results, arguments)
-    check_gradients(cpu_kernel.gradients(upstream, **arguments), upstream, arguments)
-    expected = map_arrays(np.copy, results)
-    for y in results:  # aligned, and with pages behind it
-        y[...] = 0
-    cpu_kernel.forward(**arguments, out=results)
-    assert all_same_bits(results, expected)
+    tokens = 9 * 2**20 // (12 * form["d"] * dtype.itemsize) + 1
+    arguments, upstream = random_call(dtype, tokens=(37,), heads=(8, 4), **form)
+    large, large_upstream = map_arrays(
+        lambda x: np.resize(x, (tokens, *x.shape[1:])) if len(x) == 37 else x, (arguments, upstream)
+    )
+    for backend in NUMPY_KERNELS:
+        small = backend.forward(**arguments), backend.gradients(upstream, **arguments)
+        check_forward(small[0], arguments)
+        check_gradients(small[1], upstream, arguments)
+        results = backend.forward(**large)
+        for y in results:  # aligned, and with pages behind it
+            y[...] = 0
+        backend.forward(**large, out=results)
+        gradients = backend.gradients(large_upstream, **large)
+        for found, expected in zip(
+            (*results, gradients["q"], gradients["k"]),
+            (*small[0], small[1]["q"], small[1]["k"]),
+            strict=True,
+        ):
+            assert same_bits(found, np.resize(expected, found.shape))
 
 
 @pytest.mark.parametrize(
@@ -117,11 +130,30 @@ def test_inputs_and_upstream_gradients_are_left_as_they_were(backend, dtype):
     assert all_same_bits(arrays, before)
 
 
-def test_a_token_has_the_same_bits_alone_and_in_a_batch(cpu_kernel, dtype):
-    arguments, _ = random_call(dtype, tokens=(1, 200), d=128)
-    last = {name: arguments[name][:, -1:] for name in ("q", "k", "positions")}
-    whole = cpu_kernel.forward(**arguments)
-    assert all_same_bits(cpu_kernel.forward(**arguments | last), [y[:, -1:] for y in whole])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_token_has_the_same_bits_in_any_batch_layout_and_thread_count(
+    cpu_kernel, dtype, set_threads, variant
+):
+    arguments, _ = random_call(dtype, tokens=(2, 150), **VARIANTS[variant])
+    rng = np.random.default_rng(0)
+    set_threads(1)
+    expected = cpu_kernel.forward(**arguments)
+
+    def check(tokens, lay_out=lambda x: x):
+        def cut(x):
+            return x[tokens] if x.shape[:2] == (2, 150) else x
+
+        part = map_arrays(cut, arguments)
+        found = cpu_kernel.forward(**part | map_arrays(lay_out, {n: part[n] for n in "qk"}))
+        assert all(
+            y is None or same_bits(x, y[tokens]) for x, y in zip(found, expected, strict=True)
+        )
+
+    set_threads(3)
+    for tokens in (np.s_[:], np.s_[1:, -1:], np.s_[:, 7:8], np.s_[:1, 3:40], np.s_[::-1, ::-3]):
+        check(tokens)
+    check(np.s_[:], lambda x: x.swapaxes(1, 2).copy().swapaxes(1, 2))
+    check(np.s_[:, :20], lambda x: scattered(x, rng))
 
 
 @pytest.mark.parametrize("d", [128, 80])

@@ -3,9 +3,11 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from backends import NumPy
 from cases import random_call, same_bits
 from oracle import check_forward, check_gradients
@@ -137,6 +139,67 @@ def test_a_child_forked_after_a_parallel_call(parent):
         print(os.wait()[1])
     """
     assert output_of(code, OMP_NUM_THREADS="2") == "0"
+
+
+@linux_only
+def test_pytorch_still_works_in_a_child_forked_after_a_parallel_call():
+    """The first call is on our own OpenMP runtime, and the second on PyTorch's."""
+    code = """
+        import os, signal, numpy as np, qknorm, torch
+        x = np.ones((512, 8, 128), "f4")
+        for x in (x, torch.from_numpy(x)):
+            qknorm.rms_norm(x)
+            if os.fork() == 0:
+                signal.alarm(20)
+                os._exit(0 if (torch.ones(2000, 2000) + 1).sum() == 8e6 else 1)
+            print(os.wait()[1], np.allclose(qknorm.rms_norm(x), 1))
+    """
+    assert output_of(code, OMP_NUM_THREADS="2").split() == ["0", "True"] * 2
+
+
+def test_a_daemon_thread_inside_a_call_does_not_abort_the_exit():
+    code = """
+        import threading, time, numpy as np, qknorm
+        class SlowExit:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.2)
+        def work(x=np.ones((512, 8, 128), "f4")):
+            while True:
+                qknorm.rms_norm(x)
+        for _ in range(3):
+            threading.Thread(target=work, daemon=True).start()
+        time.sleep(0.1)
+        qknorm.slow_exit = SlowExit()
+    """
+    assert run_python(code).returncode == 0
+
+
+@pytest.mark.parametrize("flush", [True, False])
+def test_every_worker_follows_the_callers_flush_to_zero(set_threads, flush):
+    q = torch.from_numpy(np.full((2048, 1, 128), 1e-39, np.float32))
+    set_threads(2)
+    qknorm.qk_norm(q, None)  # the workers start with the usual mode
+    if not torch.set_flush_denormal(flush):
+        pytest.skip("this CPU has no such mode")
+    try:
+        y = qknorm.qk_norm(q, None, norm=None, query_scale=2.0)[0]
+    finally:
+        torch.set_flush_denormal(False)
+    assert torch.equal(y, q * (0 if flush else 2))
+
+
+@linux_only
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no such pages"
+)
+@pytest.mark.parametrize(("setting", "advised"), [("1", "True"), ("0", "False")])
+def test_qknorm_huge_pages_turns_the_advice_off(setting, advised):
+    code = """
+        import numpy as np, qknorm
+        y = qknorm.rms_norm(np.broadcast_to(np.ones(256, "f4"), (2**15, 256)))
+        print(" hg" in open("/proc/self/smaps").read())
+    """
+    assert output_of(code, QKNORM_HUGE_PAGES=setting, NUMPY_MADVISE_HUGEPAGE="0") == advised
 
 
 @linux_only

@@ -33,12 +33,22 @@ def map_arrays(function, value):
 
 
 def call_op(arguments):
-    """`rms_norm` for arguments that hold `x`, and otherwise `qk_norm`. Always gives a pair."""
+    """Whichever of the op's functions these arguments are for. Always gives a pair."""
+    if "slots" in arguments:
+        return qknorm.qk_norm_into_cache(**arguments), None
     return (qknorm.rms_norm(**arguments), None) if "x" in arguments else qknorm.qk_norm(**arguments)
 
 
 def differentiable(arguments):
     return [name for name in (*DIFFERENTIABLE, "x", "weight") if arguments.get(name) is not None]
+
+
+def aligned_nans(like):
+    """On a cache line, as a front end's own results are, so that large ones bypass the cache."""
+    memory = np.empty(like.nbytes + 64, np.uint8)
+    x = np.ndarray(like.shape, like.dtype, memory, -memory.ctypes.data % 64)
+    x[...] = np.nan
+    return x
 
 
 class Backend:
@@ -91,7 +101,7 @@ class NumPy(Backend):
             operands = Operands(*map(get, names), get("positions"), *table)
             norm = get("norm", qknorm.Norm())
             settings = check_qk_norm(ndarrays, operands, rope, get("query_scale", 1.0), norm)
-        found = map_arrays(lambda x: self.wrap(np.full(x.shape, np.nan, x.dtype)), operands[:6])
+        found = map_arrays(lambda x: self.wrap(aligned_nans(x)), operands[:6])
         allocators = tuple(None if x is None else lambda x=x: x for x in found)
         kernel.run(operands, None, upstream, PreparedCall(settings, allocators), 0)
         return {name: x for name, x in zip(names, found, strict=True) if x is not None}

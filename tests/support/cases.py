@@ -21,7 +21,11 @@ def random_call(
     weight_dtype=None,
     seed=0,
 ):
-    """The arguments of a `qk_norm` call, with random weights, and upstream gradients."""
+    """The arguments of a `qk_norm` call, with random weights, and upstream gradients.
+
+    `table` is True for a row for each token, "heads" for one for each head, and "positions" for a
+    table that is looked up.
+    """
     rng = np.random.default_rng(seed)
     weight_dtype = weight_dtype or dtype
 
@@ -39,26 +43,57 @@ def random_call(
             if norm.kind == "layer":
                 arguments[f"{side}_bias"] = normal(shape, 0.5, weight_dtype)
     if rope is not None and table:
-        theta = rng.uniform(0, 7, (*tokens, (rope.rotary_dim or d) // 2))
+        rows = {True: tokens, "heads": (*tokens, heads[0]), "positions": (50,)}[table]
+        theta = rng.uniform(0, 7, (*rows, (rope.rotary_dim or d) // 2))
         # Not of unit length, as in YaRN, so that the rotation does not keep a head's norm.
         cos, sin = ((1.1 * f(theta)).astype(weight_dtype) for f in (np.cos, np.sin))
         pairing = {"rotary_dim": rope.rotary_dim, "interleaved": rope.interleaved}
         arguments["rope"] = qknorm.RopeTable(cos=cos, sin=sin, **pairing)
+        if table == "positions":
+            arguments["positions"] = rng.integers(0, 50, tokens).astype(np.int32)
     elif rope is not None:
         arguments["positions"] = rng.integers(-3000, 131_072, tokens).astype(np.int32)
     return arguments, tuple(upstream)
+
+
+def listed(pairs, **fields):
+    """Frequencies that follow no rule, with some that are negative or zero."""
+    frequencies = np.random.default_rng(pairs).uniform(-0.2, 1, pairs) ** 5
+    return Rope(frequencies=np.where(np.arange(pairs) % 7 == 6, 0, frequencies), **fields)
 
 
 def same_bits(a, b):
     return a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes()
 
 
+def cache_call(dtype=np.float32, *, shape=(4, 4), slots=None, **options):
+    """The arguments of a `qk_norm_into_cache` call, with caches that hold sevens."""
+    arguments, (_, v) = random_call(dtype, **options)
+    if slots is None:  # padding, a run across the end of a block, and stragglers
+        slots = np.array([[-1, 2, 3, 4, 5], [15, 9, -5, 0, 8]])
+    caches = {name: np.full((*shape, *v.shape[-2:]), 7, dtype) for name in ("k_cache", "v_cache")}
+    return arguments | caches | {"v": v, "slots": slots}
+
+
+def without_cache(arguments):
+    return {n: x for n, x in arguments.items() if n not in ("v", "slots", "k_cache", "v_cache")}
+
+
+def check_caches(arguments, keys):
+    """Each live token's key and value is in its slot, and all else is still seven."""
+    for cache, x in ((arguments["k_cache"], keys), (arguments["v_cache"], arguments["v"])):
+        expected = np.full((np.prod(cache.shape[:-2]), *cache.shape[-2:]), 7, cache.dtype)
+        live = (arguments["slots"] >= 0) & (arguments["slots"] < len(expected))
+        expected[arguments["slots"][live]] = x[live]
+        assert same_bits(cache, expected.reshape(cache.shape))
+
+
 VARIANTS = {
     "gemma": {"d": 256},
-    "d64": {"d": 64},
+    "table-with-heads-d64": {"heads": (3, 3), "table": "heads"},
     "d72": {"d": 72},
-    "d80": {"d": 80},
-    "d96": {"d": 96},
+    "frequencies-d80": {"d": 80, "rope": listed(40, factor=2, magnitude=1.1)},
+    "looked-up-d96": {"d": 96, "table": "positions"},
     "d128": {"d": 128, "rope": Rope(base=1e6, factor=8)},
     "odd-without-rope": {"d": 37, "rope": None},
     "queries-alone": {"heads": (3,)},
@@ -79,7 +114,7 @@ VARIANTS = {
     "everything": {
         "d": 90,
         "norm": Norm(kind="layer", extent="projection", after_rope=True),
-        "rope": Rope(interleaved=True, rotary_dim=34),
+        "rope": Rope(interleaved=True, rotary_dim=34, magnitude=0.9),
     },
 }
 

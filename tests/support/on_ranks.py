@@ -102,6 +102,8 @@ for name, check in {
         op_matches_the_maths, [SEQUENCE], change=lambda a: {"positions": a["positions"][0]}
     ),
     "table": partial(op_matches_the_maths, [SEQUENCE], table=True),
+    "table_with_heads": partial(op_matches_the_maths, [HEADS], heads=(6, 6), table="heads"),
+    "looked_up_table": partial(op_matches_the_maths, [SEQUENCE], tokens=(2, 50), table="positions"),
     "an_empty_shard": partial(op_matches_the_maths, [SEQUENCE], tokens=(2, 1)),
     "one_shared_key_head": partial(op_matches_the_maths, [HEADS], [WHOLE], heads=(4, 1)),
     "a_weight_for_each_head": partial(

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from backends import BF16, call_op, differentiable, map_arrays
-from cases import random_call
+from cases import cache_call, listed, random_call
 from torch_backends import to_torch
 from triton_backends import kernels_alone
 
@@ -127,6 +127,21 @@ def test_gemma_and_qwen_take_at_most_96_registers_on_an_h100(heads, d, table, tm
     for kernel in compiled_kernels("sm_90", arguments, upstream):
         registers, spilled = nvidia_usage(kernel, tmp_path)
         assert registers <= 96 and spilled == 0
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+@pytest.mark.parametrize(
+    "rope",
+    [{"rope": listed(64, magnitude=1.1)}, {"table": "positions"}],
+    ids=["frequencies", "looked-up"],
+)
+def test_a_servers_step_is_one_kernel_of_wide_loads_that_spills_nothing(target, rope, tmp_path):
+    arguments = cache_call(BF16, heads=(32, 8), d=128, **rope)
+    arguments |= {name: arguments[name].astype(np.int8) for name in ("positions", "slots")}
+    with compilations(target) as found:
+        call_op(map_arrays(to_torch, arguments))
+    (kernel,) = found
+    assert all(loads(kernel)) and spilled_bytes(kernel, tmp_path) == 0
 
 
 def test_after_one_warm_up_no_size_base_layout_or_address_compiles_anything():

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 from backends import BF16, map_arrays
-from cases import VARIANTS, random_call
+from cases import VARIANTS, cache_call, check_caches, listed, random_call, without_cache
 from oracle import check_forward, check_gradients
 from torch_backends import from_torch, to_torch
 from triton_backends import IS_REHEARSAL, needs_gpu
@@ -81,6 +81,22 @@ def test_a_graph_replays_a_step_on_new_values(warm, monkeypatch):
     graph.replay()
     step.check(found)
     assert ["not warmed up" in reason for reason in reasons] == ([] if warm else [True])
+
+
+@needs_gpu
+def test_a_graph_replays_a_servers_step_on_new_slots():
+    arguments = cache_call(BF16, d=128, rope=listed(64, magnitude=1.1))
+    tensors = map_arrays(lambda x: to_torch(x).cuda(), arguments)
+    slots, graph = tensors["slots"].clone(), torch.cuda.CUDAGraph()
+    tensors["slots"].fill_(-1)
+    qknorm.qk_norm_into_cache(**tensors)
+    with torch.cuda.graph(graph):
+        q = qknorm.qk_norm_into_cache(**tensors)
+    tensors["slots"].copy_(slots)
+    graph.replay()
+    k = from_torch(qknorm.qk_norm(**without_cache(tensors))[1])
+    check_forward((from_torch(q), k), without_cache(arguments))
+    check_caches(map_arrays(from_torch, tensors), k)
 
 
 def test_a_patched_model_gives_the_models_own_logits_and_gradients():

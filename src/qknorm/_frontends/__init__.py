@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from numpy import ndarray
 
-from .._spec.call import Arrays, Call, Options
+from .._spec.call import Arrays, Call, Operands, Options
 from .._spec.outputs import WritingFramework
 from .._util.values import type_name
 from . import numpy as numpy
@@ -15,8 +15,13 @@ _package = sys.modules[__name__]
 
 
 class Frontend(WritingFramework, Protocol):
-    def lookup_and_run(self, operands: Arrays, out: Arrays | None, options: Options, /) -> Any:
-        """The results, if the cache holds a call just like this one. Otherwise None."""
+    def lookup_and_run(
+        self, operands: Arrays, out: Arrays | None, options: Options, cache: Arrays | None, /
+    ) -> Any:
+        """The results, if a call just like this one has been stored. Otherwise None."""
+
+    def operands_of(self, arrays: Arrays, /) -> Operands:
+        """With any that the framework's own functions would convert made its arrays."""
 
     def run(self, call: Call, options: Options | None, /) -> Arrays:
         """Run a valid call. With `options`, it may be stored in the cache."""

@@ -6,12 +6,20 @@ import numpy as np
 
 from .._kernels.calls import Allocator, PreparedCall
 from .._kernels.cpu import kernel
-from .._spec.call import Arrays, Call, Options
+from .._spec.call import Arrays, Call, Operands, Options
 from .._spec.ndarrays import array_kind, device_of, is_array
 from .._spec.outputs import Layout
 from .._spec.settings import Array
 
-__all__ = ["array_kind", "device_of", "is_array", "layout_of", "lookup_and_run", "run"]
+__all__ = [
+    "array_kind",
+    "device_of",
+    "is_array",
+    "layout_of",
+    "lookup_and_run",
+    "operands_of",
+    "run",
+]
 
 _ALIGNMENT = 64  # a cache line, which streaming stores need
 _ALIGN_FROM_BYTES = 1 << 16
@@ -19,20 +27,28 @@ _ALIGN_FROM_BYTES = 1 << 16
 
 def layout_of(array: Array) -> Layout:
     address, read_only = array.__array_interface__["data"]
-    return Layout(address, array.strides, array.itemsize, not read_only)
+    return Layout(address, array.strides, array.itemsize, "read-only" if read_only else None)
 
 
-def lookup_and_run(operands: Arrays, out: Arrays | None, options: Options) -> Arrays | None:
-    return kernel.lookup_and_run(operands, out, None, options, False, 0)
+def lookup_and_run(
+    operands: Arrays, out: Arrays | None, options: Options, cache: Arrays | None
+) -> Arrays | None:
+    return kernel.lookup_and_run(operands, out, None, options, False, 0, cache)
+
+
+def operands_of(arrays: Arrays) -> Operands:
+    return Operands(*arrays)
 
 
 def run(call: Call, options: Options | None) -> Arrays:
-    operands, out = call.operands, call.out
-    allocators = _allocator(operands.q), None if operands.k is None else _allocator(operands.k)
+    operands, out, cache = call.operands, call.out, call.cache
+    makes_k = operands.k is not None and cache is None
+    allocators = _allocator(operands.q), _allocator(operands.k) if makes_k else None
     prepared = PreparedCall(call.settings, allocators)
     if options is not None:
-        kernel.store(operands, out, None, options, False, prepared)
-    results = kernel.run(_as_ndarrays(operands), out and _as_ndarrays(out), None, prepared, 0)
+        kernel.store(operands, out, None, options, False, prepared, cache)
+    out_arrays, cache_arrays = out and _as_ndarrays(out), cache and _as_ndarrays(cache)
+    results = kernel.run(_as_ndarrays(operands), out_arrays, None, prepared, 0, cache_arrays)
     return out or results
 
 

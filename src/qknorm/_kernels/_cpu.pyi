@@ -12,6 +12,7 @@ def lookup_and_run(
     options: Options,
     grad_enabled: bool,
     threads: int,
+    cache: Arrays | None = None,
 ) -> Any: ...
 
 # The arrays of these two must have passed validation.
@@ -22,6 +23,7 @@ def store(
     options: Options,
     grad_enabled: bool,
     prepared: PreparedCall,
+    cache: Arrays | None = None,
 ) -> None: ...
 def run(
     operands: Arrays,
@@ -29,6 +31,7 @@ def run(
     upstream: Arrays | None,
     prepared: PreparedCall,
     threads: int,
+    cache: Arrays | None = None,
 ) -> Arrays: ...
 def clear_cache() -> None: ...
 def can_read(arrays: Arrays) -> bool: ...

@@ -15,7 +15,7 @@ class PreparedCall(NamedTuple):
     Attributes:
         allocators: One for each result or gradient, or None for one that is not wanted.
         after: Turns `(results, *operands)` into what the call returns.
-        launch: Takes `(operands, upstream, results)` on a GPU, in the C++ kernel's place.
+        launch: Takes `(operands, upstream, results, cache)` on a GPU, in the C++ kernel's place.
     """
 
     settings: Settings

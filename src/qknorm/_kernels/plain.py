@@ -20,10 +20,16 @@ def forward(library: Library, settings: Settings, operands: Operands) -> Results
     q, k, *_, positions, cos, sin = operands
     xp, cast = library.xp, library.cast
     real = xp.float64 if q.dtype == xp.float64 else xp.float32
-    if positions is not None:
+    if positions is not None and cos is not None:
+        cos, sin = _look_up(library, cos, positions), _look_up(library, sin, positions)
+    elif positions is not None:
         cos, sin = library.cos_sin(settings, positions, real)
+        if settings.magnitude != 1:
+            cos, sin = cos * settings.magnitude, sin * settings.magnitude
     if cos is not None:
-        cos, sin = cast(cos, real)[..., None, :], cast(sin, real)[..., None, :]
+        cos, sin = cast(cos, real), cast(sin, real)
+        if cos.ndim < q.ndim:
+            cos, sin = cos[..., None, :], sin[..., None, :]
 
     def stage(x: Array, weight: Array, bias: Array, scale: float) -> Array:
         y = cast(x, real)
@@ -41,6 +47,13 @@ def forward(library: Library, settings: Settings, operands: Operands) -> Results
 
     q_out = stage(*operands.of_side("q"), settings.query_scale)
     return Results(q_out, None if k is None else stage(*operands.of_side("k"), 1.0))
+
+
+def _look_up(library: Library, table: Array, positions: Array) -> Array:
+    """Positions on a device or in a trace cannot be refused, so one outside the table gives NaN."""
+    xp, rows = library.xp, library.cast(positions, int)
+    inside = (rows >= 0) & (rows < table.shape[0])
+    return xp.where(inside[..., None], table[xp.where(inside, rows, 0)], xp.nan)
 
 
 def _per_channel(parameter: Array, x: Array) -> Array:

@@ -3,7 +3,16 @@
 from typing import NamedTuple, TypeAlias
 
 from .._util.values import number, type_name
-from .settings import GEMMA_NORM, Array, Norm, Rope, RopeTable, check_norm, rotated_channels
+from .settings import (
+    GEMMA_NORM,
+    Array,
+    Norm,
+    Rope,
+    RopeTable,
+    check_norm,
+    checked_eps,
+    rotated_channels,
+)
 
 
 class Operands(NamedTuple):
@@ -31,6 +40,15 @@ class Results(NamedTuple):
 
     q: Array
     k: Array = None
+
+
+class Cache(NamedTuple):
+    """What `qk_norm_into_cache` adds. Its results are `(q, k_cache, v_cache)`."""
+
+    v: Array
+    slots: Array
+    k_cache: Array
+    v_cache: Array
 
 
 class Wanted(NamedTuple):
@@ -63,6 +81,12 @@ _RMS_OPERAND_NAMES = Operands("x", q_weight="weight")
 
 NO_NORM, RMS_NORM, LAYER_NORM = range(3)
 
+_NO_ANGLES = Rope(base=1.0)
+_TABLE_ADVICE = (
+    ". For (cos, sin) with an entry for each pair, pass RopeTable(cos=cos, sin=sin); with one for "
+    "each channel, RopeTable.from_full(cos, sin). Add interleaved=True if neighbours are paired"
+)
+
 
 class Settings(NamedTuple):
     """Field for field the `Settings` of csrc/runtime/call.h."""
@@ -78,6 +102,8 @@ class Settings(NamedTuple):
     factor: float
     query_scale: float
     has_head_axis: bool  # false for rms_norm
+    magnitude: float = 1.0
+    frequencies: tuple[float, ...] | None = None
 
     def operand_names(self) -> Operands:
         return OPERAND_NAMES if self.has_head_axis else _RMS_OPERAND_NAMES
@@ -91,9 +117,10 @@ class Call(NamedTuple):
     out: Results | None = None
     upstream: Results | None = None
     wanted: Wanted | None = None
+    cache: Cache | None = None
 
     def arrays(self) -> Arrays:
-        return (*self.operands, *(self.out or ()), *(self.upstream or ()))
+        return (*self.operands, *(self.out or ()), *(self.upstream or ()), *(self.cache or ()))
 
 
 def qk_norm_settings(
@@ -104,14 +131,17 @@ def qk_norm_settings(
     norm: Norm | None,
 ) -> Settings:
     if rope is not None and not isinstance(rope, (Rope, RopeTable)):
-        raise TypeError(f"rope must be a Rope, a RopeTable or None, but got {type_name(rope)}")
+        advice = _TABLE_ADVICE if isinstance(rope, (tuple, list)) and len(rope) == 2 else ""
+        raise TypeError(
+            f"rope must be a Rope, a RopeTable or None, but got {type_name(rope)}{advice}"
+        )
     if isinstance(rope, Rope) and not has_positions:
         raise ValueError("rope is a Rope, which needs positions, but positions is None")
-    if has_positions and not isinstance(rope, Rope):
-        given = "None" if rope is None else "a RopeTable, which is already looked up by position"
-        raise ValueError(f"positions would have no effect, since rope is {given}")
+    if has_positions and rope is None:
+        raise ValueError("positions would have no effect, since rope is None")
     check_norm(norm)
     fields = GEMMA_NORM if norm is None else norm
+    angles = rope if isinstance(rope, Rope) else _NO_ANGLES
     return Settings(
         kind=NO_NORM if norm is None else RMS_NORM if norm.kind == "rms" else LAYER_NORM,
         eps=fields.eps,
@@ -120,14 +150,16 @@ def qk_norm_settings(
         after_rope=fields.after_rope and rope is not None,
         rotary_dim=rotated_channels(rope, head_dim),
         interleaved=rope is not None and rope.interleaved,
-        base=rope.base if isinstance(rope, Rope) else 1.0,
-        factor=rope.factor if isinstance(rope, Rope) else 1.0,
+        base=angles.base,
+        factor=angles.factor,
         query_scale=number("query_scale", query_scale, "any"),
         has_head_axis=True,
+        magnitude=angles.magnitude,
+        frequencies=angles.frequencies,
     )
 
 
 def rms_norm_settings(eps: float, weight_offset: float) -> Settings:
-    eps = number("eps", eps, "non-negative")
+    eps = checked_eps(eps)
     weight_offset = number("weight_offset", weight_offset, "any")
     return Settings(RMS_NORM, eps, weight_offset, False, False, 0, False, 1.0, 1.0, 1.0, False)

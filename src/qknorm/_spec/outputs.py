@@ -1,4 +1,4 @@
-"""The validation of `out=`: each output is writable, and is its input or apart from all else."""
+"""The validation of `out=` and of caches: each is writable, and its input or apart from all."""
 
 from types import SimpleNamespace
 from typing import NamedTuple, Protocol
@@ -18,7 +18,8 @@ class Layout(NamedTuple):
     address: int | None  # None for an array without memory, as in a trace
     strides: tuple[int, ...]  # in bytes
     item_size: int
-    writable: bool
+    why_read_only: str | None
+    needs_gradient: bool = False
 
 
 class WritingFramework(Framework, Protocol):
@@ -33,30 +34,50 @@ def as_pair(out: object) -> Arrays:
     return out[0], out[1]
 
 
-def check_out(framework: WritingFramework, call: Call) -> None:
-    names, operands, out = call.settings.operand_names(), call.operands, call.out or ()
-    out_names = ("out[0]", "out[1]") if call.settings.has_head_axis else ("out", "")
+def check_writes(framework: WritingFramework, call: Call) -> None:
+    names, operands, out, cache = call.settings.operand_names(), call.operands, call.out, call.cache
+    is_pair = call.settings.has_head_axis and cache is None
+    targets: list[tuple[str, Array, str | None]] = []  # each with the input that it may be
+    for out_name, y, name, x in zip(
+        ("out[0]", "out[1]") if is_pair else ("out",), out or (), names, operands, strict=False
+    ):
+        if x is not None:
+            check_twin(framework, out_name, y, name, x)
+            targets.append((out_name, y, name))
+        elif y is not None:
+            raise ValueError(f"{out_name} would have no effect, since {name} is None")
     others = [(name, x) for name, x in zip(names, operands, strict=True) if x is not None]
-    for out_name, y, name, x in zip(out_names, out, names, operands, strict=False):
-        if x is None:
-            if y is not None:
-                raise ValueError(f"{out_name} would have no effect, since {name} is None")
-            continue
-        check_twin(framework, out_name, y, name, x)
+    if cache is not None:
+        others += [("v", cache.v), ("slots", cache.slots)]
+        targets += [("k_cache", cache.k_cache, None), ("v_cache", cache.v_cache, None)]
+
+    if targets and any(
+        framework.layout_of(x).needs_gradient for x in call.arrays() if x is not None
+    ):
+        what, remedy = ("qk_norm_into_cache", "") if cache else ("out=", "remove out=, or ")
+        raise ValueError(
+            f"{what} does not work with autograd, but an argument requires grad: "
+            f"{remedy}call under torch.no_grad()"
+        )
+    for name, y, source in targets:
         layout = framework.layout_of(y)
-        if not layout.writable:
-            raise ValueError(f"{out_name} is read-only, but must be writable")
+        if layout.why_read_only:
+            raise ValueError(f"{name} is {layout.why_read_only}, but must be writable")
         if 0 in tuple(y.shape):
             continue
         if any(n > 1 and step == 0 for n, step in zip(y.shape, layout.strides, strict=True)):
-            raise ValueError(f"{out_name} is broadcast, but each element needs memory of its own")
+            raise ValueError(f"{name} is broadcast, but each element needs memory of its own")
         if layout.address is not None:
-            _check_apart(framework, out_name, y, name, others)
-        others.append((out_name, y))
+            _check_apart(framework, name, y, source, others)
+        others.append((name, y))
 
 
 def _check_apart(
-    framework: WritingFramework, name: str, y: Array, source: str, others: list[tuple[str, Array]]
+    framework: WritingFramework,
+    name: str,
+    y: Array,
+    source: str | None,
+    others: list[tuple[str, Array]],
 ) -> None:
     target = _footprint(framework, y)
     # Two elements that coincide first differ in some axis; shift one of them to index 0 there.
@@ -70,9 +91,10 @@ def _check_apart(
         footprint = _footprint(framework, other)
         in_place = footprint.__array_interface__ == target.__array_interface__
         if not (other_name == source and in_place) and _overlap(target, footprint):
+            either = f"either be exactly {source} or " if source else ""
             raise ValueError(
-                f"{name} overlaps {other_name}, but must either be exactly {source} or share no "
-                "memory with the other arrays"
+                f"{name} overlaps {other_name}, but must {either}share no memory with the other "
+                "arrays"
             )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from .._util.values import choice, count, flag, number, numbers_in, type_name
+from .tables import check_table, one_for_each_pair
 
 Array: TypeAlias = Any
 """A NumPy, PyTorch or JAX array."""
@@ -63,10 +64,11 @@ class Rope:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RopeTable:
-    """Rotary embedding from cosines and sines that are already looked up for each token.
+    """Rotary embedding from a table of cosines and sines, with a last axis of `rotary_dim / 2`.
 
-    `cos` and `sin` are shaped like positions, plus a last axis of `rotary_dim / 2`. The other
-    fields are as in `Rope`. A table compares by identity, and is a JAX pytree.
+    Before that axis, `cos` and `sin` are shaped like positions. If they have as many axes as `q`,
+    one more is for the heads. Beside `positions`, they have a row for each position instead. The
+    other fields are as in `Rope`. A table compares by identity, and is a JAX pytree.
     """
 
     cos: Array
@@ -80,6 +82,28 @@ class RopeTable:
         if type(self.cos).__module__.startswith(("jax", "numpy")) and sys.modules.get("jax"):
             register_table_with_jax()
 
+    @classmethod
+    def from_full(cls, cos: Array, sin: Array, interleaved: bool = False) -> "RopeTable":
+        """The table of `x * cos + rotate(x) * sin`, where each rotated channel has an entry.
+
+        Raises:
+            ValueError: A pair's two entries differ. In traced code, they give NaN instead.
+        """
+        flag("interleaved", interleaved)
+        cos, sin = (
+            one_for_each_pair("cos", cos, interleaved),
+            one_for_each_pair("sin", sin, interleaved),
+        )
+        return cls(cos=cos, sin=sin, rotary_dim=2 * cos.shape[-1], interleaved=interleaved)
+
+    @classmethod
+    def from_complex(cls, freqs: Array) -> "RopeTable":
+        """The table that multiplies each pair of neighbours, as a complex number, by `freqs`."""
+        check_table("freqs", freqs)
+        if "complex" not in str(freqs.dtype):
+            raise TypeError(f"freqs has dtype {freqs.dtype}, but must have a complex one")
+        return cls(cos=freqs.real, sin=freqs.imag, rotary_dim=2 * freqs.shape[-1], interleaved=True)
+
 
 @functools.cache
 def register_table_with_jax() -> None:
@@ -87,6 +111,15 @@ def register_table_with_jax() -> None:
     sys.modules["jax"].tree_util.register_dataclass(
         RopeTable, ["cos", "sin"], ["rotary_dim", "interleaved"]
     )
+
+
+def checked_eps(eps: object) -> float:
+    if eps is None:
+        raise TypeError(
+            "eps must be a number, but got None. For the default of PyTorch's nn.RMSNorm, pass "
+            "eps=2**-23, or 2**-52 in float64; qknorm.torch.norm_of(module) gives a module's Norm"
+        )
+    return number("eps", eps, "non-negative")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +142,7 @@ class Norm:
 
     def __post_init__(self) -> None:
         choice("kind", self.kind, ("rms", "layer"))
-        _set(self, "eps", number("eps", self.eps, "non-negative"))
+        _set(self, "eps", checked_eps(self.eps))
         _set(self, "weight_offset", number("weight_offset", self.weight_offset, "any"))
         choice("extent", self.extent, ("head", "projection"))
         flag("after_rope", self.after_rope)

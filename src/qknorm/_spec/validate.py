@@ -1,14 +1,28 @@
 """The one validation of a call's arrays, for every framework and for the reference."""
 
+from math import prod
 from typing import Protocol
 
 from .._util.values import type_name
-from .call import LAYER_NORM, NO_NORM, OPERAND_NAMES, RMS_NORM, Operands, Settings, qk_norm_settings
+from .call import (
+    LAYER_NORM,
+    NO_NORM,
+    OPERAND_NAMES,
+    RMS_NORM,
+    Cache,
+    Operands,
+    Settings,
+    qk_norm_settings,
+)
 from .settings import Array, Norm, Rope, RopeTable
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
-_TRANSPOSE_HINT = ". If it is [B, H, T, d], pass the transposed view [B, T, H, d]: no copy is made"
+TRANSPOSE_HINT = ". If it is [B, H, T, d], pass heads_first=True, or the transposed view"
+_MODULE_ADVICE = (
+    ". Of a norm module, pass its parameter, such as module.weight, and its settings as a Norm: "
+    "qknorm.torch.norm_of(module) gives those"
+)
 
 
 class Framework(Protocol):
@@ -32,8 +46,38 @@ def check_qk_norm(
     q, positions = operands.q, operands.positions
     _check_heads("q", q)
     settings = qk_norm_settings(q.shape[-1], rope, positions is not None, query_scale, norm)
-    check_shapes(settings, operands)
+    if isinstance(rope, RopeTable) and operands.cos is None:
+        raise TypeError("rope.cos must be an array, but got None")
+    check_shapes(settings, operands, any_lengths=rope is None)
     return settings
+
+
+def lengths_differ(operands: Operands) -> bool:
+    """No kernel takes such a call whole."""
+    return operands.k is not None and operands.k.shape[-3] != operands.q.shape[-3]
+
+
+def check_cache(framework: Framework, operands: Operands, cache: Cache) -> None:
+    q, k = operands.q, operands.k
+    for name, array in zip(("k", *Cache._fields), (k, *cache), strict=True):
+        check_like(framework, name, array, "q", q)
+    if lengths_differ(operands):
+        raise ValueError(f"k has {k.shape[-3]} tokens, but q has {q.shape[-3]}")
+    check_twin(framework, "v", cache.v, "k", k)
+    if cache.k_cache.dtype != k.dtype:
+        raise TypeError(f"k_cache has dtype {dtype_name(cache.k_cache)}, but k has {dtype_name(k)}")
+    if cache.k_cache.ndim not in (3, 4) or tuple(cache.k_cache.shape[-2:]) != tuple(k.shape[-2:]):
+        entry = f"{k.shape[-2]}, {k.shape[-1]}"
+        raise ValueError(
+            f"k_cache has shape {tuple(cache.k_cache.shape)}, but must be [slots, {entry}] or "
+            f"[blocks, block_size, {entry}], as a view if its memory is in another order"
+        )
+    check_twin(framework, "v_cache", cache.v_cache, "k_cache", cache.k_cache)
+    if dtype_name(cache.slots) not in INTEGERS:
+        raise TypeError(f"slots has dtype {dtype_name(cache.slots)}, but must have an integer one")
+    shape, tokens = tuple(cache.slots.shape), tuple(q.shape[:-2])
+    if not shape or shape != tokens[-len(shape) :] or prod(shape) != prod(tokens):
+        raise ValueError(f"slots has shape {shape}, but must be {tokens}: one for each token")
 
 
 def check_operands(framework: Framework, settings: Settings, operands: Operands) -> None:
@@ -46,7 +90,11 @@ def check_operands(framework: Framework, settings: Settings, operands: Operands)
         not 0 <= settings.rotary_dim <= operands.q.shape[-1]
         or settings.rotary_dim % 2
         or settings.kind not in (NO_NORM, RMS_NORM, LAYER_NORM)
-        or given.positions + given.cos != rotates
+        or (given.positions or given.cos) != rotates
+        or (
+            settings.frequencies is not None
+            and 2 * len(settings.frequencies) != settings.rotary_dim
+        )
         or given.cos != given.sin
         or not (settings.has_head_axis or (sum(given) == 1 + given.q_weight and not rotates))
     ):
@@ -57,8 +105,9 @@ def check_like(framework: Framework, name: str, array: Array, like_name: str, li
     """`array` belongs to the same framework and device as `like`."""
     if not framework.is_array(array):
         both = "" if array is like else f", as {like_name} is"
+        advice = _MODULE_ADVICE if callable(array) and name.endswith(("weight", "bias")) else ""
         raise TypeError(
-            f"{name} must be {framework.array_kind()}{both}, but got {type_name(array)}"
+            f"{name} must be {framework.array_kind()}{both}, but got {type_name(array)}{advice}"
         )
     if framework.device_of(array) != framework.device_of(like):
         raise ValueError(
@@ -101,7 +150,7 @@ def check_types(framework: Framework, names: Operands, operands: Operands) -> No
             raise TypeError(f"{name} has dtype {dtype}, but must have {expected}{order}")
 
 
-def check_shapes(settings: Settings, operands: Operands) -> None:
+def check_shapes(settings: Settings, operands: Operands, any_lengths: bool = False) -> None:
     q, k, *_, positions, cos, sin = operands
     if not settings.has_head_axis:
         _check_rms_shapes(q, operands.q_weight)
@@ -111,12 +160,13 @@ def check_shapes(settings: Settings, operands: Operands) -> None:
         _check_heads("k", k)
         if k.shape[-1] != q.shape[-1]:
             raise ValueError(f"k has head_dim {k.shape[-1]}, but q has head_dim {q.shape[-1]}")
-        if tuple(k.shape[:-2]) != tuple(q.shape[:-2]):
+        shared = -3 if any_lengths else -2
+        if tuple(k.shape[:shared]) != tuple(q.shape[:shared]):
             swapped = q.ndim == k.ndim and q.shape[-2] == k.shape[-2]
             raise ValueError(
                 f"k has shape {tuple(k.shape)} and q has {tuple(q.shape)}, but each is "
-                "[..., T, heads, d] and they may differ in heads alone"
-                + (_TRANSPOSE_HINT if swapped else "")
+                "[..., T, heads, d] and they may differ only in heads, and without RoPE in T"
+                + (TRANSPOSE_HINT if swapped else "")
             )
     for side in ("q", "k"):
         x, weight, bias = operands.of_side(side)
@@ -128,20 +178,31 @@ def check_shapes(settings: Settings, operands: Operands) -> None:
                 raise ValueError(f"{side}_bias needs Norm(kind='layer'), but the kind is 'rms'")
     if positions is not None:
         _check_per_token("positions", positions, (), q)
-    elif settings.rotary_dim:
-        _check_table("rope.cos", cos, settings.rotary_dim, q)
-        _check_table("rope.sin", sin, settings.rotary_dim, q)
+    if cos is not None or sin is not None or (settings.rotary_dim and positions is None):
+        _check_table("rope.cos", cos, settings.rotary_dim, operands)
+        _check_table("rope.sin", sin, settings.rotary_dim, operands)
         if tuple(cos.shape) != tuple(sin.shape):
             raise ValueError(
                 f"rope.sin has shape {tuple(sin.shape)}, but rope.cos has {tuple(cos.shape)}"
             )
 
 
-def check_positions(positions: Array) -> None:
+def check_positions(positions: Array, table: Array = None) -> None:
     """For a NumPy array. The C++ kernel makes the same check of the positions that it reads."""
     for p in (int(positions.min(initial=0)), int(positions.max(initial=0))):
-        if abs(p) >= 2**31:
+        if table is None and abs(p) >= 2**31:
             raise ValueError(f"positions holds {p}, but each must have a magnitude below 2**31")
+        if table is not None and not 0 <= p < table.shape[0]:
+            raise ValueError(
+                f"positions holds {p}, but each must be at least 0 and below {table.shape[0]}, "
+                "the table's length"
+            )
+
+
+def check_slots(slots: Array, size: int) -> None:
+    """Likewise."""
+    if slots.size and (slot := int(slots.max())) >= size:
+        raise ValueError(f"slots holds {slot}, but the cache has only {size} slots")
 
 
 def _check_rms_shapes(x: Array, weight: Array) -> None:
@@ -175,33 +236,54 @@ def _check_parameter(settings: Settings, name: str, array: Array, side: str, x: 
         )
 
 
-def _check_table(name: str, table: Array, rotary_dim: int, q: Array) -> None:
+def _check_table(name: str, table: Array, rotary_dim: int, operands: Operands) -> None:
+    q, k = operands.q, operands.k
     if table is None:
         raise TypeError(f"{name} must be an array, but got None")
     if table.ndim < 2 or table.shape[-1] != rotary_dim // 2:
         # The settings do not tell which: some models pair neighbours, yet repeat a whole half.
         advice = (
             f". If it holds each value twice, pass one half: [..., :{rotary_dim // 2}] of "
-            "[a, b, ..., a, b, ...], or [..., ::2] of [a, a, b, b, ...]"
+            "[a, b, ..., a, b, ...], or [..., ::2] of [a, a, b, b, ...]. "
+            "RopeTable.from_full does that, and checks it"
         )
         raise ValueError(
             f"{name} has shape {tuple(table.shape)}, but must be [..., T, {rotary_dim // 2}] to "
             f"rotate {rotary_dim} channels"
             + (advice if table.ndim >= 2 and table.shape[-1] == rotary_dim else "")
         )
-    _check_per_token(name, table, (rotary_dim // 2,), q)
+    if operands.positions is not None:
+        if table.ndim != 2 or table.shape[0] == 0:
+            raise ValueError(
+                f"{name} has shape {tuple(table.shape)}, but beside positions it must be "
+                f"[P, {rotary_dim // 2}], with a row for each position from 0. If it is already "
+                "looked up for each token, leave positions out"
+            )
+        return
+    trailing = tuple(table.shape[-2 if table.ndim == q.ndim else -1 :])
+    _check_per_token(name, table, trailing, q)
+    for side, x in (("q", q), ("k", k)):
+        if x is not None and trailing[:-1] not in ((), (1,), (x.shape[-2],)):
+            raise ValueError(
+                f"{name} has shape {tuple(table.shape)}, with a head axis of {trailing[0]}, but "
+                f"that must be 1, or the {x.shape[-2]} heads that {side} has"
+            )
 
 
 def _check_per_token(name: str, array: Array, trailing: tuple[int, ...], q: Array) -> None:
     shape, tokens = tuple(array.shape[: array.ndim - len(trailing)]), tuple(q.shape[:-2])
-    if len(shape) in (1, len(tokens)) and shape[-1] == tokens[-1]:
-        batch = zip(shape[:-1], tokens[:-1], strict=False)
+    if 1 <= len(shape) <= len(tokens) and shape[-1] == tokens[-1]:
+        batch = zip(shape[::-1], tokens[::-1], strict=False)
         if all(size == wanted or size == 1 for size, wanted in batch):
             return
-    batched = f" or {tokens + trailing}, where a batch axis may be 1" if len(tokens) > 1 else ""
+    batched = (
+        f" or {tokens + trailing}, where a batch axis may be 1 or missing"
+        if len(tokens) > 1
+        else ""
+    )
     swapped = len(shape) > 0 and shape[-1] == q.shape[-2] and shape[-1] != tokens[-1]
     raise ValueError(
         f"{name} has shape {tuple(array.shape)}, but must be {tokens[-1:] + trailing}{batched}, "
         f"since q is [..., T, heads, d] with shape {tuple(q.shape)}"
-        + (_TRANSPOSE_HINT if swapped else "")
+        + (TRANSPOSE_HINT if swapped else "")
     )

@@ -15,10 +15,18 @@ from ..._spec.outputs import Layout
 from ..._spec.validate import check_operands
 from .. import torch as local
 from ..torch.private import AsyncCollectiveTensor
-from ..torch.tensors import array_kind, device_of, is_array
+from ..torch.tensors import array_kind, device_of, is_array, operands_of
 from . import projection
 
-__all__ = ["array_kind", "device_of", "is_array", "layout_of", "lookup_and_run", "run"]
+__all__ = [
+    "array_kind",
+    "device_of",
+    "is_array",
+    "layout_of",
+    "lookup_and_run",
+    "operands_of",
+    "run",
+]
 
 
 def layout_of(array: Tensor) -> Layout:
@@ -26,12 +34,16 @@ def layout_of(array: Tensor) -> Layout:
     return local.layout_of(array)._replace(address=None)
 
 
-def lookup_and_run(operands: Arrays, out: Arrays | None, options: Options) -> None:
+def lookup_and_run(
+    operands: Arrays, out: Arrays | None, options: Options, cache: Arrays | None
+) -> None:
     """The kernel cannot read a DTensor, so the cache holds none."""
 
 
 def run(call: Call, options: Options | None) -> Results:
     settings, operands, out = call.settings, call.operands, call.out
+    if call.cache is not None:
+        raise TypeError("qk_norm_into_cache takes no DTensor: pass each rank's `to_local()`")
     q, k, *_, positions, cos, sin = operands
     named = [*zip(settings.operand_names(), operands, strict=True), *zip(["out"] * 2, out or ())]  # noqa: B905
     for name, x in named:
@@ -39,7 +51,6 @@ def run(call: Call, options: Options | None) -> Results:
             raise ValueError(f"{name} is on {x.device_mesh}, but the input is on {q.device_mesh}")
         if name in ("k", "out") and x is not None and not isinstance(x, DTensor):
             raise TypeError(f"{name} must be a DTensor, as the input is, but got a plain tensor")
-    local.needs_gradient(call)  # which refuses it with out=
 
     def alone(side: str, scale: float) -> DTensor:
         x, weight, bias = operands.of_side(side)
@@ -98,9 +109,11 @@ def _on_shards(settings: Settings, operands: Operands) -> Results:
     def part(name: str, x: Tensor) -> Tensor:
         if name in ("q", "k"):
             return shard(x, {axis: axis for axis in range(x.ndim)})
+        if name in ("cos", "sin") and operands.positions is not None:
+            return shard(x, {})
         if name in ("positions", "cos", "sin"):  # aligned with q's last token axis, and broadcast
             tokens = x.ndim - (name != "positions")
-            offset = q.ndim - 2 - tokens
+            offset = max(0, q.ndim - 2 - tokens)  # a table's head axis goes with q's too
             return shard(
                 x, {a + offset: a for a in range(tokens) if x.shape[a] == q.shape[a + offset]}
             )

@@ -1,17 +1,27 @@
 """JAX arrays: the C++ kernel through XLA's FFI on the CPU, and plain `jax.numpy` elsewhere."""
 
 import functools
+import sys
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
+from ..._spec import ndarrays
 from ..._spec.call import Arrays, Call, Operands, Options, Results, Settings
 from ..._spec.settings import Array, register_table_with_jax
-from ..._spec.validate import check_positions
+from ..._spec.validate import INTEGERS, check_positions
 from . import plain, primitives
 
-__all__ = ["array_kind", "device_of", "is_array", "layout_of", "lookup_and_run", "run"]
+__all__ = [
+    "array_kind",
+    "device_of",
+    "is_array",
+    "layout_of",
+    "lookup_and_run",
+    "operands_of",
+    "run",
+]
 
 register_table_with_jax()
 
@@ -29,10 +39,29 @@ def device_of(array: Array) -> None:
 
 
 def layout_of(array: Array) -> NoReturn:
-    raise ValueError("out= does not work with JAX, whose arrays cannot change: remove out=")
+    raise ValueError(
+        "out= does not work with JAX, whose arrays cannot change, nor does qk_norm_into_cache: "
+        "call qk_norm without out="
+    )
 
 
-def lookup_and_run(operands: Arrays, out: Arrays | None, options: Options) -> None:
+def operands_of(arrays: Arrays) -> Operands:
+    given = Operands(*arrays)
+    if ndarrays.is_array(given.positions) and str(given.positions.dtype) in INTEGERS:
+        check_positions(given.positions)  # before JAX cuts them to 32 bits
+    return Operands(*map(_as_jax, given))
+
+
+def _as_jax(x: Array) -> Array:
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is not None and isinstance(x, nnx.Variable):
+        x = x[...]
+    return jax.numpy.asarray(x) if ndarrays.is_array(x) else x
+
+
+def lookup_and_run(
+    operands: Arrays, out: Arrays | None, options: Options, cache: Arrays | None
+) -> None:
     """Under `jit` a call is validated only once anyway."""
 
 
@@ -41,7 +70,7 @@ def run(call: Call, options: Options | None) -> Results:
     known = positions is not None and not isinstance(positions, jax.core.Tracer)
     if known and all(device.platform == "cpu" for device in positions.devices()):
         for shard in positions.addressable_shards:
-            check_positions(np.asarray(shard.data))
+            check_positions(np.asarray(shard.data), call.operands.cos)
     return _run(call.settings, call.operands)
 
 

@@ -13,7 +13,8 @@ from ..._spec.settings import Array
 
 def _cos_sin(settings: Settings, positions: Array, dtype: Any) -> tuple[Array, Array]:
     channels = np.arange(0, settings.rotary_dim, 2)
-    frequencies = 1 / settings.factor / settings.base ** (channels / settings.rotary_dim)
+    unscaled = settings.frequencies or 1 / settings.base ** (channels / settings.rotary_dim)
+    frequencies = np.asarray(unscaled) / settings.factor
     p = positions[..., None]
     # Traced positions cannot be refused, so one out of range gives NaN.
     narrow = p.astype(jnp.int32)

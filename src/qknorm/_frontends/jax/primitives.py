@@ -159,7 +159,9 @@ def _forward_batch(values: Sequence[Array], axes: Sequence[int | None], **params
     """A batch of calls is one call with one more axis of tokens, if they share their weights."""
     settings = params["settings"]
     operands, along = (Operands(*_spread(x, params["given"])) for x in (values, axes))
-    shared = not _present([along.q_weight, along.k_weight, along.q_bias, along.k_bias])
+    looks_up = operands.positions is not None
+    tables = [along.cos, along.sin] if looks_up else []
+    shared = not _present([along.q_weight, along.k_weight, along.q_bias, along.k_bias, *tables])
     if not shared or _flags([along.q, along.k]) != _flags([operands.q, operands.k]):
         # Each side on its own, so that one without a batch stays without.
         angles = along.positions, along.cos, along.sin
@@ -176,7 +178,10 @@ def _forward_batch(values: Sequence[Array], axes: Sequence[int | None], **params
         return jnp.expand_dims(x, range(1, 1 + ndim - x.ndim))
 
     n = operands.q.ndim
-    ndims = {"q": n, "k": n, "positions": n - 2, "cos": n - 1, "sin": n - 1}
+    ndims = {"q": n, "k": n, "positions": n - 2}
+    if operands.cos is not None and not looks_up:
+        has_heads = operands.cos.ndim + (along.cos is None) == n
+        ndims |= dict.fromkeys(("cos", "sin"), n - 1 + has_heads)
     moved = operands._replace(**{name: in_front(name, ndim) for name, ndim in ndims.items()})
     found = _present(forward(settings, moved))
     return found, [0] * len(found)

@@ -49,8 +49,9 @@ def call(
     wanted: Sequence[bool],
 ) -> Any:
     """`given` and `wanted` mark which arrays of csrc/bindings/xla.cpp come in and go out."""
+    numbers = np.array([*settings[:-1], *(settings.frequencies or ())], float)
     return jax.ffi.ffi_lowering(TARGET)(
-        ctx, *values, settings=np.array(settings, float), given=_bits(given), wanted=_bits(wanted)
+        ctx, *values, settings=numbers, given=_bits(given), wanted=_bits(wanted)
     )
 
 

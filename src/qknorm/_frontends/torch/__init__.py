@@ -6,41 +6,46 @@ Tracers and dispatch modes see a registered operator, which costs several micros
 Whatever neither can do runs as plain tensor code, with a warning. `router` makes that choice.
 """
 
-from torch import get_num_threads, is_grad_enabled
+from torch import Tensor, get_num_threads, is_grad_enabled, is_inference_mode_enabled
 
 from ..._kernels.cpu import kernel
 from ..._spec.call import Arrays, Call, Options
 from . import autograd, router
 from . import registration as registration
 from .private import core_library, is_intercepted
-from .tensors import array_kind, device_of, is_array, layout_of
+from .tensors import array_kind, device_of, is_array, layout_of, operands_of
 
-__all__ = ["array_kind", "device_of", "is_array", "layout_of", "lookup_and_run", "run"]
+__all__ = [
+    "array_kind",
+    "device_of",
+    "is_array",
+    "layout_of",
+    "lookup_and_run",
+    "operands_of",
+    "run",
+]
 
 kernel.share_openmp(core_library)
 
 
-def lookup_and_run(operands: Arrays, out: Arrays | None, options: Options) -> Arrays | None:
+def lookup_and_run(
+    operands: Arrays, out: Arrays | None, options: Options, cache: Arrays | None
+) -> Arrays | None:
     if is_intercepted():
         return None
-    return kernel.lookup_and_run(operands, out, None, options, is_grad_enabled(), get_num_threads())
+    if (out or cache) and not is_inference_mode_enabled():  # which no signature holds
+        for y in (out or ()) + (cache[2:] if cache else ()):
+            if isinstance(y, Tensor) and y.is_inference():
+                return None
+    threads = get_num_threads()
+    return kernel.lookup_and_run(operands, out, None, options, is_grad_enabled(), threads, cache)
 
 
 def run(call: Call, options: Options | None, /) -> Arrays:
     operands, attach, reason = call.operands, None, None
-    if needs_gradient(call):
+    if is_grad_enabled() and any(x is not None and x.requires_grad for x in operands):
         if operands.cos is not None and (operands.cos.requires_grad or operands.sin.requires_grad):
             reason = "the kernels have no gradient for a RopeTable"
         elif not is_intercepted():
             attach = autograd.attacher(call.settings, operands)
     return router.run(call, options, attach=attach, why_plain=reason)
-
-
-def needs_gradient(call: Call) -> bool:
-    needs = is_grad_enabled() and any(x is not None and x.requires_grad for x in call.arrays())
-    if needs and call.out is not None:
-        raise ValueError(
-            "out= does not work with autograd, but an argument requires grad: "
-            "remove out=, or call under torch.no_grad()"
-        )
-    return needs

@@ -19,17 +19,16 @@ def run(
     launch: Callable[..., None] | None = None,
 ) -> Arrays:
     """The results, or the gradients in the order of `Wanted`. Without `launch`, on the CPU."""
-    settings, operands, out, upstream, wanted = call
+    settings, operands, out, upstream, wanted, cache = call
+    allocators: tuple[Allocator | None, ...] = ()
     if out is None:
-        made = zip(operands, wanted or (True, operands.k is not None), strict=False)
+        made = zip(operands, wanted or (True, operands.k is not None and not cache), strict=False)
         allocator = _on_cpu if launch is None else _on_gpu
         allocators = tuple(allocator(x) if is_made else None for x, is_made in made)
-        prepared = PreparedCall(settings, allocators, attach, launch)
-    else:
-        prepared = PreparedCall(settings, (), _mark_written, launch)
+    prepared = PreparedCall(settings, allocators, _mark_written if out or cache else attach, launch)
     if options is not None:
-        kernel.store(operands, out, upstream, options, attach is not None, prepared)
-    return kernel.run(operands, out, upstream, prepared, get_num_threads())
+        kernel.store(operands, out, upstream, options, attach is not None, prepared, cache)
+    return kernel.run(operands, out, upstream, prepared, get_num_threads(), cache)
 
 
 def _on_gpu(x: Tensor) -> Allocator:

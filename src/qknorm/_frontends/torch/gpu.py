@@ -11,6 +11,7 @@ import torch
 
 from ..._kernels.cpu import kernel
 from ..._kernels.triton.kinds import Kind, kind_of
+from ..._kernels.triton.layout import CACHES, placement_of
 from ..._spec.call import Call
 from . import self_test
 
@@ -30,6 +31,9 @@ def plan(call: Call) -> Callable[..., None]:
     from ..._kernels.triton.launch import Launch
 
     kind = kind_of(call)
+    has_room = call.cache is not None and call.cache.k_cache.numel() > 0
+    if has_room and any(name in CACHES for name in placement_of(kind, call).staged):
+        raise Unusable("a cache's channels are not adjacent, or its rows are not aligned")
     with torch.cuda.device_of(call.operands.q):  # Triton compiles for the current device
         if kind not in _outcomes:
             if _is_capturing(call.operands.q):  # which forbids waiting for a self-test

@@ -7,7 +7,11 @@ from .plain import write
 
 
 def run(call: Call) -> Arrays:
-    settings, operands, out, upstream, wanted = call
+    settings, operands, out, upstream, wanted, cache = call
+    if cache is not None:
+        return write(
+            out, Results(torch.ops.qknorm.into_cache.default(*cache, *operands, *settings))
+        )
     if upstream is None or wanted is None:
         return write(out, Results(*torch.ops.qknorm.forward.default(*operands, *settings)))
     used = upstream.q if wanted.q else None, upstream.k if wanted.k else None

@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from ..._kernels import plain
-from ..._spec.call import Arrays, Call, Operands, Results, Settings, Wanted
+from ..._spec.call import Arrays, Cache, Call, Operands, Results, Settings, Wanted
+from ..._spec.validate import check_slots
+from .private import without_saved_tensor_hooks
+from .tensors import has_values
 
 
 def _cos_sin(settings: Settings, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -14,8 +17,11 @@ def _cos_sin(settings: Settings, positions: Tensor, dtype: torch.dtype) -> tuple
     if device.type == "mps":  # which has no float64
         positions = positions.cpu()
     channels = torch.arange(0, settings.rotary_dim, 2, dtype=torch.float64, device=positions.device)
-    wavelengths = settings.base ** (channels / settings.rotary_dim)
-    theta = positions.to(torch.float64)[..., None] / settings.factor / wavelengths
+    if settings.frequencies is None:
+        frequencies = 1 / settings.base ** (channels / settings.rotary_dim)
+    else:
+        frequencies = channels.new_tensor(settings.frequencies)
+    theta = positions.to(torch.float64)[..., None] / settings.factor * frequencies
     return theta.cos().to(dtype).to(device), theta.sin().to(dtype).to(device)
 
 
@@ -24,7 +30,11 @@ _LIBRARY = plain.Library(torch, lambda x, dtype: x.to(dtype), lambda x: x.detach
 
 def run(call: Call) -> Arrays:
     """As `direct.run`, but it can be differentiated and batched in turn."""
-    settings, operands, out, upstream, wanted = call
+    settings, operands, out, upstream, wanted, cache = call
+    if cache is not None:
+        q, k = forward(settings, operands)
+        _store(cache, k)
+        return write(out, Results(q))[0], cache.k_cache, cache.v_cache
     if upstream is None or wanted is None:
         return write(out, forward(settings, operands))
     return _backward(settings, operands, upstream, wanted)
@@ -45,13 +55,33 @@ def write(out: Results | None, results: Results) -> Results:
     return out
 
 
+def _store(cache: Cache, k: Tensor) -> None:
+    """No shape here depends on a value, so that this can be traced, or captured in a CUDA graph."""
+    size = cache.k_cache.shape[:-2].numel()
+    if cache.slots.is_cpu and has_values(cache.slots):
+        check_slots(cache.slots.numpy(), size)
+    if size == 0 or k.numel() == 0:
+        return
+    slots = cache.slots.flatten().long()
+    live = (slots >= 0) & (slots < size)
+    # Padding repeats a live token. If none is live, a slot gets what it holds already.
+    tokens = torch.where(live, torch.arange(len(slots), device=slots.device), live.int().argmax())
+    slots, live = slots[tokens].clamp(0, size - 1), live[tokens, None, None]
+    for target, x in ((cache.k_cache, k), (cache.v_cache, cache.v)):
+        where = (
+            (slots,) if target.ndim == 3 else (slots // target.shape[1], slots % target.shape[1])
+        )
+        target[where] = torch.where(live, x.flatten(0, -3)[tokens], target[where])
+
+
 def _backward(settings: Settings, operands: Operands, upstream: Results, wanted: Wanted) -> Arrays:
     sides = wanted.q, wanted.k
 
     def stage(chosen: dict[str, Tensor]) -> list[Tensor]:
         return [*compress(forward(settings, operands._replace(**chosen)), sides)]
 
-    pullback = torch.func.vjp(stage, dict(compress(operands._asdict().items(), wanted)))[1]
+    with without_saved_tensor_hooks():  # which torch.func refuses
+        pullback = torch.func.vjp(stage, dict(compress(operands._asdict().items(), wanted)))[1]
     (found,) = pullback([*compress(upstream, sides)])
     # The operator promises contiguous gradients, and Inductor asserts that they are.
     return tuple(found[name].contiguous() if name in found else None for name in Wanted._fields)

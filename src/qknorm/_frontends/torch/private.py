@@ -5,7 +5,8 @@ Importing a name from here looks it up. If it is gone, its public stand-in is us
 """
 
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -31,6 +32,9 @@ PATHS = {
     "wait_tensor": "torch.distributed._functional_collectives:wait_tensor",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "top_saved_tensor_hooks": "torch._C:_autograd._top_saved_tensors_default_hooks",
+    "pop_saved_tensor_hooks": "torch._C:_autograd._pop_saved_tensors_default_hooks",
+    "push_saved_tensor_hooks": "torch._C:_autograd._push_saved_tensors_default_hooks",
     "current_graph_task_id": "torch._C:_current_graph_task_id",
     "BackendCompilerFailed": "torch._dynamo.exc:BackendCompilerFailed",
     "is_mkldnn_bf16_supported": "torch:ops.mkldnn._is_mkldnn_bf16_supported",
@@ -44,6 +48,7 @@ def _empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dt
 STAND_INS: dict[str, Any] = {  # each is slower, or less precise
     "BackendCompilerFailed": RuntimeError,
     "is_mkldnn_bf16_supported": lambda: False,
+    "top_saved_tensor_hooks": lambda even_while_tracing: None,
     "empty_strided_cpu": _empty_strided,
     "increment_version": torch.autograd.graph.increment_version,
     "is_tracing": torch.jit.is_tracing,  # type: ignore[attr-defined]
@@ -99,6 +104,19 @@ def is_intercepted() -> bool:
         or _dispatch_mode_count() > 0
         or _is_tracing()
     )
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    hooks = []
+    try:
+        while (top := __getattr__("top_saved_tensor_hooks")(True)) is not None:
+            __getattr__("pop_saved_tensor_hooks")()
+            hooks.append(top)
+        yield
+    finally:
+        for pack, unpack in reversed(hooks):
+            __getattr__("push_saved_tensor_hooks")(pack, unpack)
 
 
 def check_module_fields() -> None:

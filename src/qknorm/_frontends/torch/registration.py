@@ -1,4 +1,4 @@
-"""The operators `qknorm::forward` and `qknorm::backward`, for torch.compile and torch.export.
+"""The operators `qknorm::forward`, `backward` and `into_cache`, for torch.compile and export.
 
 Exported programs name these operators, so their schemas may only gain arguments with defaults.
 """
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, get_num_threads
 
 from ..._kernels.cpu import kernel
-from ..._spec.call import Arrays, Call, Operands, Results, Settings, Wanted
-from ..._spec.validate import check_operands
+from ..._spec.call import Arrays, Cache, Call, Operands, Results, Settings, Wanted
+from ..._spec.outputs import check_writes
+from ..._spec.validate import check_cache, check_operands
 from . import router, tensors
 from .gradients import check_backward, gradients
 
@@ -20,16 +21,19 @@ _ARGUMENTS = (
     "Tensor? positions, Tensor? cos, Tensor? sin, "
     "int kind, float eps, float weight_offset, bool whole_projection, bool after_rope, "
     "SymInt rotary_dim, bool interleaved, float base, float factor, float query_scale, "
-    "bool has_head_axis"
+    "bool has_head_axis, float magnitude=1.0, float[]? frequencies=None"
 )
 _OPERANDS = len(Operands._fields)
 
 
 def _unpack(arguments: Sequence[Any]) -> tuple[Settings, Operands]:
-    return Settings(*arguments[_OPERANDS:]), Operands(*arguments[:_OPERANDS])
+    settings = Settings(*arguments[_OPERANDS:])
+    if settings.frequencies is not None:  # which came as a list
+        settings = settings._replace(frequencies=tuple(settings.frequencies))
+    return settings, Operands(*arguments[:_OPERANDS])
 
 
-# Anyone can call an operator, so these two validate before the kernel reads raw memory.
+# Anyone can call an operator, so these three validate before the kernel reads raw memory.
 def _forward(*arguments: Any) -> list[Tensor]:
     settings, operands = _unpack(arguments)
     results = kernel.lookup_and_run(operands, None, None, (settings,), False, get_num_threads())
@@ -51,6 +55,19 @@ def _backward(dq: Tensor | None, dk: Tensor | None, wanted: list[bool], *rest: A
     return [gradient for gradient in found if gradient is not None]
 
 
+def _into_cache(v: Tensor, slots: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> Tensor:
+    settings, operands = _unpack(rest)
+    cache, options = Cache(v, slots, k_cache, v_cache), (settings,)
+    results = kernel.lookup_and_run(operands, None, None, options, False, get_num_threads(), cache)
+    if results is None:
+        call = Call(settings, operands, cache=cache)
+        check_operands(tensors, settings, operands)
+        check_cache(tensors, operands, cache)
+        check_writes(tensors, call)
+        results = router.run(call, options, in_operator=True)
+    return results[0]
+
+
 def _check_wanted(operands: Operands, upstream: Results, wanted: list[bool]) -> None:
     sides = [dy is not None for dy in upstream]
     possible = [side and x is not None for side, x in zip(sides * 3, operands, strict=False)]
@@ -64,6 +81,10 @@ def _forward_shapes(q: Tensor, k: Tensor | None, *rest: Any) -> list[Tensor]:
 
 def _backward_shapes(dq: Any, dk: Any, wanted: list[bool], *rest: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x, w in zip(rest, wanted, strict=False) if w]
+
+
+def _query_shape(v: Any, slots: Any, k_cache: Any, v_cache: Any, q: Tensor, *rest: Any) -> Tensor:
+    return q.new_empty(q.shape)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
@@ -89,10 +110,17 @@ _library.define(
     f"backward(Tensor? dq, Tensor? dk, bool[] wanted, {_ARGUMENTS}) -> Tensor[]",
     tags=[torch.Tag.pt2_compliant_tag],
 )
+_library.define(
+    "into_cache(Tensor v, Tensor slots, Tensor(a!) k_cache, Tensor(b!) v_cache, "
+    f"{_ARGUMENTS}) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+_library.impl("into_cache", _into_cache, "CompositeExplicitAutograd")
 _library.impl("forward", _forward, "CompositeExplicitAutograd")
 _library.impl("backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake("qknorm::forward", _forward_shapes, lib=_library)
 torch.library.register_fake("qknorm::backward", _backward_shapes, lib=_library)
+torch.library.register_fake("qknorm::into_cache", _query_shape, lib=_library)
 torch.library.register_autograd(
     "qknorm::forward", _differentiate, setup_context=_save, lib=_library
 )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._spec.call import Arrays
+from ..._spec.call import Arrays, Operands
 from ..._spec.outputs import Layout
 from .private import FakeTensor, FunctionalTensor, is_intercepted, is_transformed
 
@@ -23,11 +23,26 @@ def device_of(array: Tensor) -> torch.device:
     return array.device
 
 
+def operands_of(arrays: Arrays) -> Operands:
+    return Operands(*arrays)
+
+
+def has_values(x: Tensor) -> bool:
+    """In memory of its own. A subclass that handles its own operations may be a mere wrapper."""
+    if is_intercepted() or x.is_meta:
+        return False
+    return type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def layout_of(array: Tensor) -> Layout:
     size = array.element_size()
-    real = not (is_intercepted() or array.is_meta) and type(array) in ORDINARY
     strides = tuple(stride * size for stride in array.stride())
-    return Layout(array.data_ptr() if real else None, strides, size, writable=True)
+    needs_gradient = torch.is_grad_enabled() and array.requires_grad
+    if not has_values(array):
+        return Layout(None, strides, size, None, needs_gradient)
+    frozen = array.is_inference() and not torch.is_inference_mode_enabled()
+    why = "an inference tensor, which is read-only outside inference mode" if frozen else None
+    return Layout(array.data_ptr(), strides, size, why, needs_gradient)
 
 
 def any_negated(tensors: Arrays) -> bool:

@@ -8,7 +8,7 @@ import math
 import triton
 import triton.language as tl
 
-from .frequencies import Frequencies
+from .frequencies import Frequencies, ListedFrequencies
 
 
 @triton.constexpr_function
@@ -37,11 +37,27 @@ def _turns(frequencies: Frequencies, rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _listed_turns(frequencies: ListedFrequencies, slot: tl.tensor) -> tl.tensor:
+    turns = tl.zeros(slot.shape, tl.uint64)
+    for i in tl.static_range(len(frequencies.turns)):
+        turns = tl.where(slot == i, frequencies.turns[i], turns)
+    return turns
+
+
+@triton.jit
 def cos_sin(
-    frequencies: Frequencies, positions: tl.tensor, slot: tl.tensor, form: tl.constexpr
+    frequencies: Frequencies | ListedFrequencies,
+    positions: tl.tensor,
+    slot: tl.tensor,
+    form: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    turns = _turns(frequencies, form.pairs - 1 - slot if form.rising else slot)
-    phase = turns * (positions.to(tl.int64) << frequencies.shift).to(tl.uint64, bitcast=True)
+    steps = positions.to(tl.int64)
+    if form.listed:
+        turns = _listed_turns(frequencies, slot)
+    else:
+        turns = _turns(frequencies, form.pairs - 1 - slot if form.rising else slot)
+        steps = steps << frequencies.shift.to(tl.int64)  # type: ignore[union-attr]
+    phase = turns * steps.to(tl.uint64, bitcast=True)
     # Split into the nearest quarter turn and a small angle x, with |x| <= pi/4.
     quarter = ((phase >> 32).to(tl.uint32) + 2**29) >> 30
     if form.double:

@@ -20,11 +20,17 @@ class Pointers(NamedTuple):
     q_dy: Any
     k_dy: Any
     q_out: Any  # y, or in the backward pass dx
-    k_out: Any
+    k_out: Any  # or the cache of keys
+    v: Any
+    slots: Any
+    v_out: Any  # the cache of values
 
 
 class Strides(NamedTuple):
-    """In elements. Tokens lie in rows, and the rows in a grid of `[outer, middle]`."""
+    """In elements. Tokens lie in rows, and the rows in a grid of `[outer, middle]`.
+
+    A cache has its blocks for the middle axis, and a table that is looked up has just one row.
+    """
 
     outer: Any = 0
     middle: Any = 0
@@ -53,12 +59,22 @@ class Layout(NamedTuple):
     middle: Any  # the size of that axis
     length: Any  # the tokens of a row
     steps: Any  # the tiles of tokens in a run
+    table_length: Any
+
+
+class CacheLayout(NamedTuple):
+    v: Strides
+    slots: Strides
+    v_out: Strides
+    block_size: Any
+    size: Any
 
 
 class Scalars(NamedTuple):
     floor: Any  # sqrt(eps)
     weight_offset: Any
     query_scale: Any
+    magnitude: Any
 
 
 class Form(NamedTuple):
@@ -80,6 +96,9 @@ class Form(NamedTuple):
     pairs: int  # how many slots rotate
     adjacent: bool  # slot j is channels 2j and 2j + 1
     rising: bool  # frequencies rise from slot to slot
+    listed: bool  # frequencies come one by one
+    magnified: bool  # their magnitude is not 1
+    table_per_head: bool
     table_step: int  # from one pair's entry to the next
     weight_per_head: bool
     bias_per_head: bool

@@ -14,8 +14,8 @@ from triton.runtime import driver
 
 from ..._spec.call import Wanted
 from . import kernels, sums
-from .arguments import Layout, Pointers, Scalars, SideLayout, Strides
-from .frequencies import Frequencies, frequencies_of
+from .arguments import CacheLayout, Layout, Pointers, Scalars, SideLayout, Strides
+from .frequencies import frequencies_of
 from .kinds import Kind
 from .tiling import Tiling, Tuning, tiling_of
 
@@ -76,7 +76,7 @@ def _pointer(dtype: torch.dtype, alignment: int) -> Declared:
     return Declared(f"*{_type_of(dtype)}", alignment * dtype.itemsize)
 
 
-def _numbers(kind: Kind, real: torch.dtype) -> tuple[Layout, Scalars, Frequencies | None]:
+def _numbers(kind: Kind, real: torch.dtype) -> tuple[Layout, Scalars, Any, CacheLayout | None]:
     count, size, offset = Declared("i32"), Declared("i64"), Declared("i64", 16)
 
     def strides(pointer: str) -> Strides:
@@ -87,12 +87,19 @@ def _numbers(kind: Kind, real: torch.dtype) -> tuple[Layout, Scalars, Frequencie
         return SideLayout(x, x, x, count, count, offset, offset, offset)
 
     positions, cos, sin = map(strides, ("positions", "cos", "sin"))
-    layout = Layout(side("q"), side("k"), positions, cos, sin, count, size, count)
-    frequencies = None
-    if kind.entries.positions is not None:
-        ratios = frequencies_of(2.0, 1.0, kind.settings.rotary_dim // 2).ratios
-        frequencies = Frequencies(Declared("u64"), count, (Declared("u64"),) * len(ratios))  # type: ignore[arg-type]
-    return layout, Scalars(*[Declared(_type_of(real))] * len(Scalars._fields)), frequencies
+    layout = Layout(side("q"), side("k"), positions, cos, sin, count, size, count, size)
+    frequencies = cache = None
+    if kind.entries.positions is not None and not kind.looks_up():
+        frequencies = _unsigned(frequencies_of(kind.settings))
+    if kind.entry("slots") is not None:
+        cache = CacheLayout(strides("v"), strides("slots"), strides("v_out"), size, size)
+    return layout, Scalars(*[Declared(_type_of(real))] * len(Scalars._fields)), frequencies, cache
+
+
+def _unsigned(like: Any) -> Any:
+    if isinstance(like, tuple):
+        return getattr(like, "_make", tuple)(map(_unsigned, like))
+    return Declared("u64")
 
 
 def _is_declared(argument: Any) -> bool:

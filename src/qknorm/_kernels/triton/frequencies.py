@@ -1,4 +1,4 @@
-"""RoPE's frequencies as a few integers, from which a kernel multiplies out the rest.
+"""RoPE's frequencies as integers among a kernel's arguments.
 
 A table on the device would need a copy from the host, which a CUDA graph cannot capture, and memory
 that outlives every graph, stream and pool.
@@ -7,6 +7,8 @@ that outlives every graph, stream and pool.
 from decimal import Context, Decimal, localcontext
 from functools import lru_cache
 from typing import NamedTuple
+
+from ..._spec.call import Settings
 
 _TURN = Decimal("6.283185307179586476925286766559005768394")
 
@@ -22,8 +24,27 @@ class Frequencies(NamedTuple):
     ratios: tuple[int, ...]
 
 
+class ListedFrequencies(NamedTuple):
+    """Each pair's turns per position, as a fraction of 2**64."""
+
+    turns: tuple[int, ...]
+
+
+def frequencies_of(settings: Settings) -> Frequencies | ListedFrequencies:
+    if settings.frequencies is None:
+        return _powers(settings.base, settings.factor, settings.rotary_dim // 2)
+    return _listed(settings.frequencies, settings.factor)
+
+
 @lru_cache(maxsize=256)
-def frequencies_of(base: float, factor: float, pairs: int) -> Frequencies:
+def _listed(frequencies: tuple[float, ...], factor: float) -> ListedFrequencies:
+    with localcontext(Context(prec=40)):
+        turns = (Decimal(frequency) / Decimal(factor) / _TURN for frequency in frequencies)
+        return ListedFrequencies(tuple(int(turn * 2**64) % 2**64 for turn in turns))
+
+
+@lru_cache(maxsize=256)
+def _powers(base: float, factor: float, pairs: int) -> Frequencies:
     with localcontext(Context(prec=40)):
         ratio = Decimal(base) ** (Decimal(-1) / pairs)
         fastest = max(Decimal(1), ratio ** (pairs - 1)) / Decimal(factor) / _TURN

@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 
 from .angles import cos_sin
-from .frequencies import Frequencies
+from .frequencies import Frequencies, ListedFrequencies
 from .tiles import (
     Pair,
+    Rows,
     Tile,
     View,
     head_rows,
@@ -23,12 +24,22 @@ from .tiles import (
 )
 
 
-# Triton 3.6 lets no function return a tuple that holds None, so none returns one of these two.
+# Triton 3.6 lets no function return a tuple that holds None, so none returns one of these three.
 class Rotation(NamedTuple):
     positions: View
-    frequencies: Frequencies | None
+    frequencies: Frequencies | ListedFrequencies | None
+    magnitude: tl.tensor
     cos: View
     sin: View
+    table_length: tl.tensor
+
+
+class Paging(NamedTuple):
+    v: View
+    slots: View
+    v_out: View
+    block_size: tl.tensor
+    size: tl.tensor
 
 
 class Side(NamedTuple):
@@ -43,6 +54,7 @@ class Side(NamedTuple):
     floor: tl.tensor
     weight_offset: tl.tensor
     scale: tl.tensor
+    paging: Paging | None  # for keys whose `out` is a cache
 
 
 class Angles(NamedTuple):
@@ -72,10 +84,27 @@ def rope(x: Pair, angles: Angles, transposed: tl.constexpr, form: tl.constexpr) 
 
 
 @triton.jit
-def _look_up(table: View, tile: Tile, form: tl.constexpr) -> tl.tensor:
-    rows, slot = token_rows(table, tile, 0), slots(tile, form)
+def _positions(rotation: Rotation, tile: Tile) -> tl.tensor:
+    rows = token_rows(rotation.positions, tile, 0)
+    return tl.load(rows.start, rows.live, 0)
+
+
+@triton.jit
+def _look_up(table: View, rotation: Rotation, tile: Tile, form: tl.constexpr) -> tl.tensor:
+    if rotation.positions.data is not None:
+        position = _positions(rotation, tile).to(tl.int64)
+        inside = (position >= 0) & (position < rotation.table_length)
+        rows = Rows(table.data + position * table.strides.token, inside)
+    elif form.table_per_head:
+        rows = head_rows(table, tile, form)
+    else:
+        rows = token_rows(table, tile, 0)
+    slot = slots(tile, form)
     live = rows.live & ((slot < form.pairs) | (form.pairs == form.tile_slots * form.slot_blocks))
-    return tl.load(spread(rows, tile) + slot * form.table_step, live, 0).to(real_type(form.double))
+    found = tl.load(spread(rows, tile) + slot * form.table_step, live, 0).to(real_type(form.double))
+    if rotation.positions.data is not None:  # the host cannot refuse a position without waiting
+        found = tl.where(rows.live, found, float("nan"))
+    return found
 
 
 @triton.jit
@@ -83,11 +112,13 @@ def _angles(rotation: Rotation, tile: Tile, form: tl.constexpr) -> Angles:
     slot = slots(tile, form)
     if form.pairs == 0:
         cos, sin = slot, slot
-    elif rotation.positions.data is not None:
-        rows = token_rows(rotation.positions, tile, 0)
-        cos, sin = cos_sin(rotation.frequencies, tl.load(rows.start, rows.live, 0), slot, form)
+    elif rotation.cos.data is not None:
+        cos = _look_up(rotation.cos, rotation, tile, form)
+        sin = _look_up(rotation.sin, rotation, tile, form)
     else:
-        cos, sin = _look_up(rotation.cos, tile, form), _look_up(rotation.sin, tile, form)
+        cos, sin = cos_sin(rotation.frequencies, _positions(rotation, tile), slot, form)
+        if form.magnified:
+            cos, sin = cos * rotation.magnitude, sin * rotation.magnitude
     return Angles(cos, sin, slot < form.pairs)
 
 

@@ -7,9 +7,10 @@ for a tile, a launch that only measures it comes first.
 import triton
 import triton.language as tl
 
-from .arguments import STATISTICS, Layout, Scalars, SideLayout
-from .frequencies import Frequencies
-from .inputs import Rotation, Side, read, rope
+from .arguments import STATISTICS, CacheLayout, Layout, Scalars, SideLayout
+from .frequencies import Frequencies, ListedFrequencies
+from .inputs import Paging, Rotation, Side, read, rope
+from .paging import store_in_cache
 from .statistics import Frame, GradientMeans, Group, centred, frame_of, gradient_means_of
 from .sums import store_sums
 from .tiles import Pair, Place, Tile, View, head_rows, load, parameter_rows, store, tile_at
@@ -66,7 +67,10 @@ def _forward(side: Side, tile: Tile, statistics: tl.tensor, form: tl.constexpr) 
     # `out` may be `x`, and Triton may have several threads load one element. All must have it
     # before any overwrites it. No other program touches this tile.
     tl.debug_barrier()
-    store(head_rows(side.out, tile, form), tile, y, form)
+    if side.paging is None:
+        store(head_rows(side.out, tile, form), tile, y, form)
+    else:
+        store_in_cache(side.out, side.paging, tile, y, form)
 
 
 @triton.jit
@@ -172,28 +176,39 @@ def stage(
     k_dy: tl.tensor,
     q_out: tl.tensor,
     k_out: tl.tensor,
+    v: tl.tensor,
+    slots: tl.tensor,
+    v_out: tl.tensor,
     scratch: tl.tensor,
     layout: Layout,
     scalars: Scalars,
-    frequencies: Frequencies,
+    frequencies: Frequencies | ListedFrequencies | None,
+    cache: CacheLayout | None,
     q_form: tl.constexpr,
     k_form: tl.constexpr,
     measuring: tl.constexpr,
 ) -> None:
     rotation = Rotation(
-        View(positions, layout.positions), frequencies, View(cos, layout.cos), View(sin, layout.sin)
-    )
+        View(positions, layout.positions), frequencies, scalars.magnitude,
+        View(cos, layout.cos), View(sin, layout.sin), layout.table_length,
+    )  # fmt: skip
     program, floor, offset = tl.program_id(0), scalars.floor, scalars.weight_offset
     if program < layout.q.programs:
         if q is not None:
             queries = Side(
                 View(q, layout.q.x), View(q_dy, layout.q.dy), View(q_out, layout.q.out),
-                q_weight, q_bias, rotation, floor, offset, scalars.query_scale,
+                q_weight, q_bias, rotation, floor, offset, scalars.query_scale, None,
             )  # fmt: skip
             _program(queries, program, scratch, layout, layout.q, q_form, measuring)
     elif k is not None:
+        paging = None
+        if cache is not None:
+            paging = Paging(
+                View(v, cache.v), View(slots, cache.slots), View(v_out, cache.v_out),
+                cache.block_size, cache.size,
+            )  # fmt: skip
         keys = Side(
             View(k, layout.k.x), View(k_dy, layout.k.dy), View(k_out, layout.k.out),
-            k_weight, k_bias, rotation, floor, offset, tl.full((), 1, floor.dtype),
+            k_weight, k_bias, rotation, floor, offset, tl.full((), 1, floor.dtype), paging,
         )  # fmt: skip
         _program(keys, program - layout.q.programs, scratch, layout, layout.k, k_form, measuring)

@@ -1,5 +1,6 @@
 """A kind of call: all that decides which binaries run it. Nothing here needs Triton."""
 
+from functools import cache
 from math import gcd
 from typing import NamedTuple
 
@@ -25,9 +26,16 @@ class Kind(NamedTuple):
     entries: Operands  # an `Entry` or None for each
     table_step: int
     wanted: Wanted | None
+    slots: Entry | None  # of a cache
+
+    def looks_up(self) -> bool:
+        return self.entries.positions is not None and self.entries.cos is not None
 
     def entry(self, pointer: str) -> Entry | None:
         """Of a field of `Pointers`, or None if the kernels do not touch it."""
+        if pointer in ("v", "slots", "v_out"):
+            keys = self.slots and self.entry("k")
+            return keys and (self.slots if pointer == "slots" else keys)
         side, _, part = pointer.partition("_")
         if side in ("q", "k"):
             x = getattr(self.entries, side)
@@ -43,7 +51,7 @@ class Kind(NamedTuple):
     def alignment(self, pointer: str) -> int:
         """The elements that must divide the address of each row, as they do in a new tensor."""
         entry = self.entry(pointer)
-        if entry is None or pointer == "positions" or self.channel_step(pointer) != 1:
+        if entry is None or pointer in ("positions", "slots") or self.channel_step(pointer) != 1:
             return 1
         row = entry.shape[-1] if pointer in ("cos", "sin") else self.entries.q.shape[-1]
         return gcd(row, VECTOR_BYTES // entry.dtype.itemsize)
@@ -55,7 +63,8 @@ def token_shape(call: Call) -> tuple[int, ...]:
 
 def kind_of(call: Call) -> Kind:
     settings, operands, axes = call.settings, call.operands, len(token_shape(call))
-    starts = {"q": axes, "k": axes, "positions": axes, "cos": -1, "sin": -1}
+    table_start = -2 if operands.cos is not None and operands.cos.ndim == operands.q.ndim else -1
+    starts = {"q": axes, "k": axes, "positions": axes, "cos": table_start, "sin": table_start}
     entries = [
         None if x is None else Entry(x.dtype, tuple(x.shape[starts.get(name, 0) :]))
         for name, x in operands._asdict().items()
@@ -64,6 +73,21 @@ def kind_of(call: Call) -> Kind:
     table = operands.cos, operands.sin
     doubled = all(x is not None and x.shape[-1] > 1 and x.stride(-1) == 2 for x in table)
     # So large an eps keeps even a head of two channels well conditioned.
-    numbers = {"eps": 0.25, "weight_offset": 1.0, "factor": 2.0, "query_scale": 0.75}
-    usual = settings._replace(base=0.5 if settings.base < 1 else 1e4, **numbers)  # type: ignore[arg-type]
-    return Kind(operands.q.device, usual, Operands(*entries), 2 if doubled else 1, call.wanted)
+    usual = settings._replace(
+        eps=0.25,
+        weight_offset=1.0,
+        base=0.5 if settings.base < 1 else 1e4,
+        factor=2.0,
+        query_scale=0.75,
+        magnitude=1.0 if settings.magnitude == 1 else 1.25,
+        frequencies=settings.frequencies and _example_frequencies(len(settings.frequencies)),
+    )
+    slots = call.cache and Entry(call.cache.slots.dtype, ())
+    return Kind(
+        operands.q.device, usual, Operands(*entries), 2 if doubled else 1, call.wanted, slots
+    )
+
+
+@cache
+def _example_frequencies(pairs: int) -> tuple[float, ...]:
+    return tuple(1 / (1 + i) for i in range(pairs))

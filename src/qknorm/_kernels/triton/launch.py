@@ -9,9 +9,9 @@ from triton.runtime import driver
 
 from ..._spec.call import Arrays, Call, Wanted
 from . import sums
-from .arguments import STATISTICS, Form, Layout, Pointers, Scalars, SideLayout, Strides
+from .arguments import STATISTICS, CacheLayout, Form, Layout, Pointers, Scalars, SideLayout, Strides
 from .binaries import Binaries, summed_parameters
-from .frequencies import Frequencies, frequencies_of
+from .frequencies import Frequencies, ListedFrequencies, frequencies_of
 from .layout import placement_of
 from .tiling import Tiling
 
@@ -57,7 +57,9 @@ class Launch:
 
         self.grids: list[int] = []
         self._stages, self._finish = [], None
-        angles, numbers = (strides.positions, strides.cos, strides.sin), _numbers(call)
+        angles = strides.positions, strides.cos, strides.sin
+        table_length = len(call.operands.cos) if kind.looks_up() else 0
+        numbers = *_numbers(call), _cache_layout(call, strides) if kind.entry("slots") else None
         for binary, sides, n in (
             (binaries.measure, measuring, 1),
             (binaries.stage, writing, steps),
@@ -65,7 +67,13 @@ class Launch:
             q, k = sides.get("q", _NO_SIDE), sides.get("k", _NO_SIDE)
             if programs := q.programs + k.programs:
                 # Triton's launcher takes a value for each constant too, and ignores it.
-                rest = Layout(q, k, *angles, middle, length, n), *numbers, None, None, None
+                rest = (
+                    Layout(q, k, *angles, middle, length, n, table_length),
+                    *numbers,
+                    None,
+                    None,
+                    None,
+                )
                 self._stages.append((self._on_grid(binary, programs), _bare(rest)))
         if names := summed_parameters(kind):
             widths = (prod(getattr(kind.entries, name).shape) for name in names)
@@ -74,13 +82,16 @@ class Launch:
             self._parts = _bare(tuple(parts.get(name, _NO_SUMS) for name in names))
             self._summed = [Wanted._fields.index(name) for name in names]
 
-    def __call__(self, operands: Arrays, upstream: Arrays | None, results: Arrays) -> None:
+    def __call__(
+        self, operands: Arrays, upstream: Arrays | None, results: Arrays, cache: Arrays | None
+    ) -> None:
         active = driver.active
         if (index := active.get_current_device()) != self._device.index:
             with torch.cuda.device(self._device):
-                return self(operands, upstream, results)
+                return self(operands, upstream, results, cache)
         stream = active.get_current_stream(index)
-        given = tensors = (*operands, *(upstream or (None, None)), *results[:2])
+        paged = (cache[0], cache[1], cache[3]) if cache else (None, None, None)
+        given = tensors = (*operands, *(upstream or (None, None)), *results[:2], *paged)
         if self._staged:
             tensors = self._with_copies(given)
         addresses = [x if x is None else x.data_ptr() for x in tensors]
@@ -120,14 +131,22 @@ class Launch:
         return binary[programs, 1, 1]
 
 
-def _numbers(call: Call) -> tuple[Scalars, Frequencies | None]:
+def _cache_layout(call: Call, strides: Pointers) -> CacheLayout:
+    assert call.cache is not None
+    places = call.cache.k_cache.shape[:-2]
+    return CacheLayout(strides.v, strides.slots, strides.v_out, max(1, places[-1]), prod(places))
+
+
+def _numbers(call: Call) -> tuple[Scalars, Frequencies | ListedFrequencies | None]:
     settings, frequencies = call.settings, None
-    if call.operands.positions is not None:
-        frequencies = frequencies_of(settings.base, settings.factor, settings.rotary_dim // 2)
+    if call.operands.positions is not None and call.operands.cos is None:
+        frequencies = frequencies_of(settings)
     # A positive eps stays positive in float32.
     least = 2.0**-126 if settings.eps and call.operands.q.dtype != torch.float64 else 0.0
     floor = max(settings.eps**0.5, least)
-    return Scalars(floor, settings.weight_offset, settings.query_scale), frequencies
+    return Scalars(
+        floor, settings.weight_offset, settings.query_scale, settings.magnitude
+    ), frequencies
 
 
 def _bare(value: Any) -> Any:

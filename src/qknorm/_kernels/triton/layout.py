@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..._spec.call import Call, Results
+from ..._spec.call import Cache, Call, Results
 from .arguments import Pointers, Strides
 from .kinds import Kind, token_shape
 
 Sizes = tuple[int, ...]
 _TOKEN_AXES = 3
 _PARAMETERS = ("q_weight", "k_weight", "q_bias", "k_bias")
+CACHES = ("k_out", "v_out")
 
 
 class Placement(NamedTuple):
@@ -28,14 +29,19 @@ class Placement(NamedTuple):
 
 def placement_of(kind: Kind, call: Call) -> Placement:
     tokens = token_shape(call)
-    given = Pointers(*call.operands, *(call.upstream or Results(None)), *(call.out or (None, None)))
+    v, slots, k_cache, v_cache = call.cache or Cache(None, None, None, None)
+    q_out, k_out = call.out or Results(None)
+    written = q_out, k_cache if call.cache else k_out
+    given = Pointers(*call.operands, *(call.upstream or Results(None)), *written, v, slots, v_cache)
+    # These are indexed by a token's position or slot, and so have axes of their own.
+    indexed = (("cos", "sin") if kind.looks_up() else ()) + (CACHES if call.cache else ())
     strides: dict[str, Sizes] = {}
     dense: dict[str, tuple[Sizes, Sizes]] = {}
     staged = []
     for name, x in given._asdict().items():
         if (entry := kind.entry(name)) is None:
             continue
-        shape = entry.shape if name in _PARAMETERS else tokens + entry.shape
+        shape = tuple(x.shape) if name in _PARAMETERS + indexed else tokens + entry.shape
         dense[name] = shape, _dense_strides(shape, kind.channel_step(name))
         strides[name] = dense[name][1]
         if x is not None:  # as a result that is yet to be allocated is
@@ -45,7 +51,7 @@ def placement_of(kind: Kind, call: Call) -> Placement:
             else:
                 staged.append(name)
 
-    by_token = [name for name in strides if name not in _PARAMETERS]
+    by_token = [name for name in strides if name not in _PARAMETERS + indexed]
     axes = _merged(tokens, [strides[name] for name in by_token])
     if len(axes) > _TOKEN_AXES:
         staged += [name for name in by_token if strides[name] != dense[name][1]]
@@ -55,6 +61,9 @@ def placement_of(kind: Kind, call: Call) -> Placement:
     padding = _TOKEN_AXES - len(axes)
 
     def strides_of(name: str) -> Strides:
+        if name in indexed and name in strides:
+            own = strides[name][:-1] if name in CACHES else (strides[name][0], 0)
+            return Strides._make((0,) * (len(Strides._fields) - len(own)) + own)
         if name not in by_token:
             return Strides()
         own = strides[name]
@@ -79,7 +88,7 @@ def _broadcast_strides(x: Tensor, shape: Sizes) -> Sizes:
 
 
 def _is_readable(kind: Kind, name: str, x: Tensor, shape: Sizes, own: Sizes, dense: Sizes) -> bool:
-    if name == "positions":
+    if name in ("positions", "slots"):
         return x.data_ptr() % x.itemsize == 0
     fixed = len(shape) if name in _PARAMETERS else 1  # the axes whose strides are compiled in
     alignment = kind.alignment(name)

@@ -159,3 +159,10 @@ def store(rows: Rows, tile: Tile, y: Pair, form: tl.constexpr) -> None:
         channel, live_channel = _apart(tile, form), live_slots(tile, form)
         tl.store(row + channel.a, a, live & live_channel.a)
         tl.store(row + channel.b, b, live & live_channel.b)
+
+
+@triton.jit
+def copy(target: Rows, source: Rows, tile: Tile, form: tl.constexpr) -> None:
+    channel, live_channel = _adjacent(tile, form)
+    live = target.live & live_channel
+    tl.store(target.start + channel, tl.load(source.start + channel, live), live)

@@ -61,7 +61,7 @@ def tiling_of(kind: Kind, tuning: Tuning | None = None) -> Tiling:
 
     def form(side: str) -> Form:
         heads, group = head_counts[side], groups[side]
-        _, weight, bias = kind.entries.of_side(side)
+        (_, weight, bias), table = kind.entries.of_side(side), kind.entries.cos
         per_head = [x is not None and prod(x.shape) != dim for x in (weight, bias)]
         sums = [getattr(kind.wanted, f"{side}_{part}", False) for part in ("weight", "bias")]
         tile_heads, tile_tokens, tile_slots = together(side), max(1, capacity // group), slots
@@ -84,6 +84,9 @@ def tiling_of(kind: Kind, tuning: Tuning | None = None) -> Tiling:
             pairs=settings.rotary_dim // 2,
             adjacent=settings.interleaved or settings.rotary_dim == 0,
             rising=settings.base < 1,
+            listed=settings.frequencies is not None,
+            magnified=settings.magnitude != 1,
+            table_per_head=table is not None and prod(table.shape[:-1]) > 1,
             table_step=kind.table_step,
             weight_per_head=per_head[0],
             bias_per_head=per_head[1],

@@ -1,0 +1,58 @@
+// The code that takes a call's batches, and the loop over a tile's.
+#pragma once
+
+#include "batch.h"
+
+namespace qknorm {
+namespace {
+
+template <class Real>
+using BatchFunction = void (*)(const Tile<Real>&, const Grid<Real>&);
+
+// In a batch's place, for groups that are too long for one.
+template <class Format, class Variant, bool Backward, class Real = typename Format::Real>
+void run_groups(const Tile<Real>& tile, const Grid<Real>& grid) {
+  const int64_t group = tile.whole_projection ? grid.heads : 1;
+  for (int64_t l = 0; l < grid.lines; ++l) {
+    for (int64_t h = 0; h < grid.heads; h += group) {
+      Group<Format, Variant, Backward>::run(tile, {grid.at(l, h), 1, group, {}, grid.head});
+    }
+  }
+}
+
+template <class Variant, class Real>
+bool fits(const Tile<Real>& tile) {
+  const bool same_size = Variant::kDim == tile.dim && Variant::kDim == 2 * tile.pairs;
+  return Variant::form == tile.variant.form && (Variant::kDim == 0 || same_size);
+}
+
+// The code for the first of the variants that fits.
+template <class Format, bool Backward, class Real, class... Variants>
+BatchFunction<Real> batch_function(const Tile<Real>& tile, bool is_long, List<Variants...>) {
+  if (is_long) {
+    using RmsNorm = std::conditional_t<sizeof...(Variants) != 0, Fixed<kGemma>, AnyVariant>;
+    return fits<Fixed<kGemma>>(tile) ? &run_groups<Format, RmsNorm, Backward>
+                                     : &run_groups<Format, AnyVariant, Backward>;
+  }
+  using Batches = Batch<Format, Backward>;
+  BatchFunction<Real> found = &Batches::template run<AnyVariant>;
+  (void)((fits<Variants>(tile) && (found = &Batches::template run<Variants>)) || ...);
+  return found;
+}
+
+template <class Real>
+void run_tile(const Tile<Real>& tile, BatchFunction<Real> run_batch) {
+  const Grid<Real>& all = tile.grid;
+  Grid<Real> batch = all;
+  for (int64_t l = 0; l < all.lines; l += tile.batch_lines) {
+    batch.lines = all.lines - l < tile.batch_lines ? all.lines - l : tile.batch_lines;
+    for (int64_t h = 0; h < all.heads; h += tile.batch_heads) {
+      batch.heads = all.heads - h < tile.batch_heads ? all.heads - h : tile.batch_heads;
+      batch.first = all.at(l, h);
+      run_batch(tile, batch);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace qknorm
