@@ -37,6 +37,12 @@ def load(tmp_path):
         OLDER,
         OLDER | {"rope_scaling": {"type": "linear", "factor": 8.0}, "head_dim": 256.0},
         CURRENT,
+        # As transformers 5.16 saves it.
+        CURRENT
+        | {
+            "rope_parameters": CURRENT["rope_parameters"]
+            | {"rope_theta": None, "rope_type": "default"}
+        },
         {"model_type": "gemma3", "text_config": OLDER, "vision_config": {"hidden_size": 1}},
         {"text_config": CURRENT | {"model_type": "gemma3_text", "rope_scaling": None}},
     ],

@@ -5,6 +5,8 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from .._spec.rope_config import sections_of
+from .._spec.rope_families import FAMILIES
 from .._spec.settings import LayerConfig, Norm, Rope
 from .._util.texts import count_in, read_json, section
 from .._util.values import file_path, number, type_name
@@ -106,25 +108,14 @@ def _layer_types(config: Mapping[str, Any]) -> list[str]:
 
 
 def _rope(config: Mapping[str, Any], kind: str) -> Rope:
-    by_kind = section(config, "rope_parameters")
-    for key in by_kind:
-        _honour("a key of rope_parameters", key, (_GLOBAL, _LOCAL))
-    # As in transformers, the older keys fill in the base, and `rope_scaling` overrides the rest.
-    base_key = "rope_theta" if kind == _GLOBAL else "rope_local_base_freq"
-    parts = {f"rope_parameters.{kind}": section(by_kind, kind)}
-    if kind == _GLOBAL:
-        parts["rope_scaling"] = section(config, "rope_scaling")
-    base, factor, rope_type = number(base_key, config[base_key], "positive"), None, "default"
-    for name, part in parts.items():
+    rope_type = "default"
+    for name, part in sections_of(config, FAMILIES["gemma3"], kind).items():
         _check_fixed(part)
         rope_type = part.get("rope_type", part.get("type", rope_type))
         _honour(f"{name}.rope_type", rope_type, ("default", "linear"))
-        base = number(f"{name}.rope_theta", part.get("rope_theta", base), "positive")
-        if rope_type == "linear":
-            factor = number(f"{name}.factor", part.get("factor", factor), "positive")
-        elif part.get("factor") not in (None, 1):
+        if rope_type != "linear" and part.get("factor") not in (None, 1):
             raise ValueError(f"{name}.factor would have no effect, since rope_type is not 'linear'")
-    return Rope(base=base, factor=factor if factor and rope_type == "linear" else 1.0)
+    return Rope.from_config({**config, "model_type": "gemma3"}, kind)
 
 
 def _check_fixed(config: Mapping[str, Any]) -> None:

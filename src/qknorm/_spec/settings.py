@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from .._util.values import choice, count, flag, number, numbers_in, type_name
+from .rope_config import rope_fields
 from .tables import check_table, one_for_each_pair
 
 Array: TypeAlias = Any
@@ -60,6 +61,21 @@ class Rope:
             )
         _set(self, "frequencies", frequencies)
         _set(self, "rotary_dim", 2 * len(frequencies))
+
+    @classmethod
+    def from_config(
+        cls, config: object, layer_type: str | None = None, length: int | None = None
+    ) -> "Rope":
+        """The RoPE of a transformers model, from its config or the dict of its `config.json`.
+
+        Args:
+            layer_type: Such as `"sliding_attention"`. Needed where kinds of layer differ in RoPE.
+            length: The sequence's largest position plus 1. Needed for dynamic RoPE and longrope.
+
+        Raises:
+            ValueError: An argument is missing, or the config's RoPE is not known to be a `Rope`.
+        """
+        return cls(**rope_fields(config, layer_type, length))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
