@@ -36,9 +36,9 @@ def launches(monkeypatch):
     """Each launch so far, as its direction and its number of tokens."""
     seen = []
 
-    def note(self, operands, upstream, results, call=launch.Launch.__call__):
+    def note(self, operands, upstream, results, cache, call=launch.Launch.__call__):
         seen.append(("backward" if upstream else "forward", operands[0].shape[:-2].numel()))
-        return call(self, operands, upstream, results)
+        return call(self, operands, upstream, results, cache)
 
     monkeypatch.setattr(launch.Launch, "__call__", note)
     monkeypatch.setattr(self_test, "_MOST_TOKENS", 3)
@@ -111,8 +111,8 @@ def ours(seen):
 
 
 def spoiling(direction, name, factor):
-    def run(self, operands, upstream, results, call=launch.Launch.__call__):
-        call(self, operands, upstream, results)
+    def run(self, operands, upstream, results, cache, call=launch.Launch.__call__):
+        call(self, operands, upstream, results, cache)
         if bool(upstream) == (direction == "backward") and operands[0].shape[-1] == 64:
             results[Wanted._fields.index(name)].mul_(factor)
 

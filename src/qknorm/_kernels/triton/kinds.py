@@ -1,7 +1,7 @@
 """A kind of call: all that decides which binaries run it. Nothing here needs Triton."""
 
 from functools import cache
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 import torch
@@ -30,6 +30,9 @@ class Kind(NamedTuple):
 
     def looks_up(self) -> bool:
         return self.entries.positions is not None and self.entries.cos is not None
+
+    def table_per_head(self) -> bool:
+        return self.entries.cos is not None and prod(self.entries.cos.shape[:-1]) > 1
 
     def entry(self, pointer: str) -> Entry | None:
         """Of a field of `Pointers`, or None if the kernels do not touch it."""

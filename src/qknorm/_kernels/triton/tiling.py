@@ -61,7 +61,7 @@ def tiling_of(kind: Kind, tuning: Tuning | None = None) -> Tiling:
 
     def form(side: str) -> Form:
         heads, group = head_counts[side], groups[side]
-        (_, weight, bias), table = kind.entries.of_side(side), kind.entries.cos
+        _, weight, bias = kind.entries.of_side(side)
         per_head = [x is not None and prod(x.shape) != dim for x in (weight, bias)]
         sums = [getattr(kind.wanted, f"{side}_{part}", False) for part in ("weight", "bias")]
         tile_heads, tile_tokens, tile_slots = together(side), max(1, capacity // group), slots
@@ -86,7 +86,7 @@ def tiling_of(kind: Kind, tuning: Tuning | None = None) -> Tiling:
             rising=settings.base < 1,
             listed=settings.frequencies is not None,
             magnified=settings.magnitude != 1,
-            table_per_head=table is not None and prod(table.shape[:-1]) > 1,
+            table_per_head=kind.table_per_head(),
             table_step=kind.table_step,
             weight_per_head=per_head[0],
             bias_per_head=per_head[1],
@@ -100,7 +100,14 @@ def tiling_of(kind: Kind, tuning: Tuning | None = None) -> Tiling:
         )
 
     enough = max(1, tuning.enough_threads // threads)
-    # Any other form would spill under the limit.
-    is_lean = is_tuned and item_size < 8 and settings.kind != LAYER_NORM and not settings.after_rope
+    is_lean = is_tuned and _is_lean(kind)
     forms = {side: form(side) for side in head_counts}
     return Tiling(threads, tuning.registers if is_lean else None, enough, forms)
+
+
+def _is_lean(kind: Kind) -> bool:
+    """Any other kind of call may spill under the limit on registers."""
+    settings = kind.settings
+    usual_norm = settings.kind != LAYER_NORM and not settings.after_rope
+    usual_rope = not (settings.frequencies or kind.looks_up() or kind.table_per_head())
+    return kind.entries.q.dtype.itemsize < 8 and usual_norm and usual_rope and kind.slots is None
