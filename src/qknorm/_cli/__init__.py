@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from . import apply, bench, check, demo, info, inspect, monitor, study
+from .outputs import refuse_overwrites
 from .terminal import printable
 
 _COMMANDS = {
@@ -27,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     args = parser.parse_args(argv)
     try:
+        refuse_overwrites(args)
         return _COMMANDS[args.command].run(args) or 0
     except KeyboardInterrupt:
         return 130

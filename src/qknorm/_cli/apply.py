@@ -10,7 +10,8 @@ import numpy as np
 from .._op import qk_norm
 from .._spec.presets import PRESET_NAMES, preset
 from .._spec.settings import Array, LayerConfig, Norm, Rope
-from .._tools.files import SUFFIXES, check_destination, read_arrays, write_arrays
+from .._tools.arrays import SUFFIXES, read_arrays, update_arrays, write_arrays
+from .._tools.files import check_destination
 from .layers import chosen_layer
 from .terminal import say
 
@@ -26,7 +27,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="holds q [..., T, H, d], and may hold k, q_weight, k_weight and positions "
         "(0, 1, 2, ... if absent)",
     )
-    add("-o", "--output", type=Path, required=True, metavar="OUT", help="gets the new q and k")
+    about = "gets the new q and k; if it is IN, its other arrays stay"
+    add("-o", "--output", type=Path, required=True, metavar="OUT", help=about)
     add("--preset", metavar="NAME", help=f"take the settings from {', '.join(PRESET_NAMES)}")
     add("--layer", type=int, metavar="N", help="the preset's layer (default 0; 5 is global)")
     add = parser.add_argument_group("single settings, which override the preset").add_argument
@@ -49,7 +51,8 @@ def run(args: argparse.Namespace) -> None:
     scale = layer.query_scale if layer else 1.0
     scale = scale if args.query_scale is None else args.query_scale
 
-    arrays = read_arrays(args.input)
+    held = read_arrays(args.input)
+    arrays = dict(held)
     notes = _fill_in_defaults(arrays, args.input, rotates=rope is not None)
     q, k = qk_norm(
         *map(arrays.get, _ARRAYS[:4]),
@@ -61,7 +64,10 @@ def run(args: argparse.Namespace) -> None:
     if layer and q.shape[-1] != layer.head_dim:
         raise ValueError(f"q has head_dim {q.shape[-1]}, but {args.preset} has {layer.head_dim}")
     results = {"q": q} if k is None else {"q": q, "k": k}
-    write_arrays(args.output, results)
+    if args.output.exists() and args.output.samefile(args.input):
+        update_arrays(args.output, held, results)
+    else:
+        write_arrays(args.output, results)
     for line in (*notes, f"Applied {norm or 'no norm'}, {rope or 'no RoPE'}, scale {scale:g}"):
         say(line)
     shapes = " and ".join(f"{name} {x.shape}" for name, x in results.items())

@@ -9,7 +9,7 @@ from typing import Any
 from .._tools.files import check_destination, replacing
 from .._util.extras import require
 
-_STDOUT = Path("-")
+STDOUT = Path("-")
 
 
 def add_options(parser: argparse.ArgumentParser, *, plot: bool = True) -> None:
@@ -21,7 +21,7 @@ def add_options(parser: argparse.ArgumentParser, *, plot: bool = True) -> None:
     parser.add_argument(
         "--json",
         nargs="?",
-        const=_STDOUT,
+        const=STDOUT,
         type=Path,
         metavar="FILE",
         help="write the report as JSON to FILE, or without FILE print it in place of the table",
@@ -50,7 +50,7 @@ def deliver(
 ) -> None:
     """`show` prints the table, and `draw` makes a matplotlib figure."""
     text = json.dumps(report, indent=1)
-    if args.json == _STDOUT:
+    if args.json == STDOUT:
         print(text)
     else:
         if args.json:

@@ -9,7 +9,7 @@ import numpy as np
 from .. import reference
 from .._op import qk_norm
 from .._spec.settings import GEMMA_NORM, Array, Rope
-from .files import read_arrays
+from .arrays import read_arrays
 from .timing import interleaved
 
 SAMPLE = Path(__file__).parent / "data" / "smollm2.npz"

@@ -1,25 +1,17 @@
-"""Reading and writing arrays as .npz or .safetensors files."""
+"""Writing a file whole or not at all."""
 
-import math
+import errno
 import os
 import secrets
-import zipfile
-import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import signal
+import stat
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from tokenize import TokenError
 from typing import IO
 
-import numpy as np
-
-from .._spec.settings import Array
-from .._util.dtypes import numpy_dtype
-from .._util.extras import require
-from .._util.texts import refuse_lfs_pointer
-
-SUFFIXES = (".npz", ".safetensors")
-_MAX_DEFLATION = 1040  # the most that deflate can shrink anything
+_FATAL_SIGNALS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGHUP")]
 
 
 def check_destination(path: Path, suffixes: tuple[str, ...] = ()) -> None:
@@ -30,100 +22,58 @@ def check_destination(path: Path, suffixes: tuple[str, ...] = ()) -> None:
         raise ValueError(f"{path} is a folder, but must be a file")
     if not path.parent.is_dir():
         raise ValueError(f"{path} cannot be written: the folder {path.parent} does not exist")
+    # A rename needs no leave from the file that it replaces, and root has every leave.
+    if path.is_file() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
+        raise PermissionError(errno.EACCES, "the file is read-only", str(path))
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole."""
-    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-        with path.open("wb") as file:
+    """A file that takes the place of `path`, with its mode and owner, only once it is whole."""
+    check_destination(path)
+    try:
+        # A pipe or a device must not be replaced.
+        with path.open("wb") if path.exists() and not path.is_file() else _draft_of(path) as file:
             yield file
-        return
-    path = path.resolve()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+
+
+@contextmanager
+def _draft_of(path: Path) -> Iterator[IO[bytes]]:
+    path = Path(os.path.realpath(path))
+    old = path.stat() if os.path.lexists(path) else None
     draft = path.with_name(f".{secrets.token_hex(8)}.part")
-    try:
-        with draft.open("xb") as file:
+    mode = 0o600 if old else 0o666
+    with _removed_at_the_end(draft):
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
+        if old:
+            # Only root may give a file away, and some file systems have no owners or modes.
+            for owner in ((-1, old.st_gid), (old.st_uid, -1)):
+                with suppress(OSError, AttributeError):
+                    os.chown(draft, *owner)
+            with suppress(PermissionError):
+                draft.chmod(stat.S_IMODE(old.st_mode))
         os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
-def read_arrays(path: Path) -> dict[str, Array]:
-    """The format is told from the contents. Arrays come back in this machine's byte order."""
-    with path.open("rb") as file:
-        start = file.read(64)
-    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        try:
-            return _read_npz(path)
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, TokenError) as error:
-            raise ValueError(f"{path} is a damaged or cut-off .npz file: {error}") from None
-    if start[8:9] == b"{":
-        return _read_safetensors(path)
-    refuse_lfs_pointer(path, start)
-    if start.startswith(b"\x93NUMPY"):
-        raise ValueError(f"{path} is a .npy file: name the arrays with numpy.savez(path, q=q, k=k)")
-    raise ValueError(f"{path} is {'neither .npz nor .safetensors' if start else 'empty'}")
+@contextmanager
+def _removed_at_the_end(path: Path) -> Iterator[None]:
+    """Also if a signal ends the process. A program's own handlers are left alone."""
 
+    def remove_and_die(number: int, _: object) -> None:
+        path.unlink(missing_ok=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
 
-def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    check_destination(path, SUFFIXES)
-    as_npz = path.suffix.lower() == ".npz"
-    if as_npz and any(x.dtype.name == "bfloat16" for x in arrays.values()):
-        raise ValueError(f"{path} cannot hold bfloat16: write a .safetensors file instead")
-    with replacing(path) as file:
-        if as_npz:
-            np.savez(file, **arrays)
-        else:
-            file.write(require("safetensors.numpy", "files").save(dict(arrays)))
-
-
-def _read_npz(path: Path) -> dict[str, Array]:
-    arrays, most = {}, path.stat().st_size * _MAX_DEFLATION
-    with zipfile.ZipFile(path) as archive:
-        if any(name.endswith(".pkl") for name in archive.namelist()):
-            raise ValueError(
-                f"{path} is a pickle from torch.save, which is never opened: "
-                "save with safetensors.torch.save_file instead"
-            )
-        for member in archive.infolist():
-            name = member.filename.removesuffix(".npy")
-            if name == member.filename or name.startswith("__MACOSX/"):
-                continue
-            with archive.open(member) as file:
-                _check_npy_header(file, f"{name!r} in {path}", min(member.file_size, most))
-                file.seek(0)
-                x = np.lib.format.read_array(file, allow_pickle=False)
-            arrays[name] = x.astype(x.dtype.newbyteorder("="), copy=False)
-    return arrays
-
-
-def _check_npy_header(file: IO[bytes], what: str, most_bytes: int) -> None:
-    npy = np.lib.format
-    read = (
-        npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    )
-    shape, _, dtype = read(file)
-    if dtype.hasobject:
-        raise ValueError(f"{what} holds pickled objects, which are never opened")
-    if dtype.kind == "V":
-        raise ValueError(f"{what} holds raw bytes, as .npz stores bfloat16: use .safetensors")
-    if math.prod(shape) * dtype.itemsize > most_bytes:
-        raise ValueError(f"{what} claims the shape {shape}, which is more than the file holds")
-
-
-def _read_safetensors(path: Path) -> dict[str, Array]:
-    safetensors = require("safetensors", "files")
+    fatal = _FATAL_SIGNALS if threading.current_thread() is threading.main_thread() else []
+    unhandled = [number for number in fatal if signal.getsignal(number) is signal.SIG_DFL]
+    for number in unhandled:
+        signal.signal(number, remove_and_die)
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            dtypes = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
-            for name, dtype in dtypes.items():
-                if dtype == "BF16":
-                    numpy_dtype("bfloat16")  # safetensors asks NumPy for it by name
-                elif dtype.startswith(("F4", "F6_", "F8_")):
-                    raise ValueError(
-                        f"{name!r} in {path} has dtype {dtype}, which is not supported"
-                    )
-            return {name: file.get_tensor(name) for name in dtypes}
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is a damaged or cut-off .safetensors file: {error}") from None
+        yield
+    finally:
+        for number in unhandled:
+            signal.signal(number, signal.SIG_DFL)
+        path.unlink(missing_ok=True)

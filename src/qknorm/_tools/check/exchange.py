@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..._spec.settings import Array, LayerConfig, Norm, Rope
-from ..._util.extras import require
 from ..._util.texts import parse_json, read_json
-from ..files import check_destination, read_arrays, replacing
+from ..arrays import read_arrays, read_metadata, write_arrays
+from ..files import check_destination, replacing
 from .probe import Probe, make_probe
 
 FORMAT = {"format": "qknorm-probe", "version": 1}
@@ -20,20 +20,17 @@ def write_probe(probe: Probe, path: Path) -> None:
     check_destination(path, (".json", ".safetensors"))
     about = FORMAT | {"dtype": probe.dtype, "scaled": probe.scaled, "config": asdict(probe.config)}
     if _is_json(path):
-        data = json.dumps(about | {name: x.tolist() for name, x in probe.arrays.items()}).encode()
+        lists = {name: x.tolist() for name, x in probe.arrays.items()}
+        with replacing(path) as file:
+            file.write(json.dumps(about | lists).encode())
     else:
-        save = require("safetensors.numpy", "files").save
-        data = save(probe.arrays, metadata={"qknorm": json.dumps(about)})
-    with replacing(path) as file:
-        file.write(data)
+        write_arrays(path, probe.arrays, {"qknorm": json.dumps(about)})
 
 
 def read_probe(path: Path) -> Probe:
     content = _read(path)
     if path.suffix.lower() == ".safetensors":
-        safetensors = require("safetensors", "files")
-        with safetensors.safe_open(path, "numpy") as file:
-            content |= parse_json((file.metadata() or {}).get("qknorm", "{}"), str(path))
+        content |= parse_json(read_metadata(path).get("qknorm", "{}"), str(path))
     if str(content.get("format")) != FORMAT["format"]:
         raise ValueError(f"{path} is not a probe: make one with `qknorm check --write-probe FILE`")
     if content.get("version") != FORMAT["version"]:
