@@ -24,11 +24,15 @@ BF16 = ml_dtypes.bfloat16
 
 
 def port(config=LAYER, **bugs):
+    @np.errstate(all="ignore")
     def fn(q, k, q_weight, k_weight, positions):
         d, get = config.head_dim, bugs.get
         weights = {"q": q_weight, "k": k_weight}
         positions = get("positions", lambda p: p)(positions + get("shift", 0))
+        d = get("rotary_dim", config.rope.rotary_dim or d)
         frequency = get("base", config.rope.base) ** (-np.arange(0, d, 2) / d)
+        if config.rope.frequencies and "base" not in bugs:
+            frequency = np.array(config.rope.frequencies)
         frequency = frequency / get("factor", config.rope.factor)
         held = [positions[..., None, None], frequency]
         held = [x.astype(get(n, float)).astype(float) for n, x in zip("pf", held, strict=True)]
@@ -38,7 +42,9 @@ def port(config=LAYER, **bugs):
             order = np.r_[0:d:2, 1:d:2] if get("interleaved") else np.arange(d)
             a, b = np.split(x[..., order], 2, -1)
             z = (a + 1j * b) * np.exp(1j * theta * get("turn", 1))
-            return np.concatenate([z.real, z.imag], -1)[..., np.argsort(order)]
+            z *= get("magnitude", config.rope.magnitude)
+            turned = np.concatenate([z.real, z.imag], -1)[..., np.argsort(order)]
+            return np.concatenate([turned, x[..., d:]], -1)
 
         def norm(x, side, owner):
             if side in get("no_norm", ""):
@@ -50,7 +56,7 @@ def port(config=LAYER, **bugs):
 
         outputs = []
         for x, side, owner in zip((q, k), "qk", get("weights", "qk"), strict=True):
-            y = x.astype(float)
+            y = x.astype(float) * (config.query_scale if side == get("scaled_first") else 1)
             y = norm(rope(y), side, owner) if get("after") else rope(norm(y, side, owner))
             times = get(f"{side}_times", int(side == "q"))
             outputs.append((y * get("scale", config.query_scale) ** times).astype(x.dtype))
@@ -109,6 +115,12 @@ VARIANTS = [
     ("rounded_angles", {"p": BF16, "f": BF16, "angle": BF16}, "to bfloat16"),
     ("scale_on_keys", {"q_times": 0, "k_times": 1}, "in place of"),
     ("wrong_scale", {"scale": 2 * 21**-0.5}, "0.43"),
+    ("scale_before_norm", {"scaled_first": "q", "q_times": 0}, "before the norm"),
+    ("wrong_rotary_dim", {"rotary_dim": 8}, "8 of the head's 16"),
+    ("limited_positions", {"positions": lambda p: p % 32_768}, "wrap to 0 at 32,768"),
+    ("limited_positions", {"positions": lambda p: p.astype(np.uint16)}, "wrap to 0 at 65,536"),
+    ("limited_positions", {"positions": lambda p: p.astype(np.int16)}, "negative at 32,768"),
+    ("limited_positions", {"positions": lambda p: p.clip(0, 32_767)}, "stop rising at 32,768"),
 ]
 DTYPES = ["float32", "bfloat16", "float16"]
 
@@ -233,6 +245,104 @@ def test_a_port_may_leave_the_scale_to_attention():
     assert "scaled=False" in str(qknorm.check(port(q_times=0), LAYER))
 
 
+@pytest.mark.parametrize("held", [BF16, np.float16])
+@pytest.mark.parametrize("offset", [0, 1], ids=["as γ", "as 1 + γ"])
+def test_a_right_port_may_hold_its_weights_in_16_bits(held, offset):
+    def fn(q, k, q_weight, k_weight, positions):
+        weights = ((w + offset).astype(held).astype(float) - offset for w in (q_weight, k_weight))
+        return port()(q, k, *weights, positions)
+
+    assert qknorm.check(fn, LAYER).ok
+
+
+def torch_port(layer, square=torch.square, mean=torch.mean, twice=False, neighbours=False):
+    """As ports are written: `x * cos + rotate(x) * sin`, from a table with each angle twice."""
+    d = layer.head_dim
+
+    def stage(x, weight, positions):
+        ms = mean(square(x), -1, keepdim=True)
+        y = x * torch.rsqrt(ms + 1e-6) * (1 + weight)
+        angles = positions[..., None, None] / 8 / 1e6 ** (torch.arange(0, d, 2) / d)
+        angles = angles.repeat_interleave(2, -1) if twice else torch.cat([angles, angles], -1)
+        rotated = gemma3.rotate_half(y)
+        if neighbours:
+            rotated = torch.stack([-y[..., 1::2], y[..., ::2]], -1).flatten(-2)
+        return (y * angles.cos() + rotated * angles.sin()).to(x.dtype)
+
+    return lambda q, k, qw, kw, p: (stage(q, qw, p) * layer.query_scale, stage(k, kw, p))
+
+
+def in_half(x):
+    return x.half().square()
+
+
+def sum_over_size(x, axis, keepdim):
+    return x.sum(axis, keepdim) / x.shape[axis]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("bugs", "expected"),
+    [
+        ({"square": lambda x: x.float().square()}, []),
+        ({"square": in_half}, ["float16_squares"]),
+        ({"square": in_half, "mean": sum_over_size}, ["float16_squares"]),
+        ({"square": lambda x: x.float().square(), "twice": True}, ["wrong_table_layout"]),
+        ({"square": lambda x: x.float().square(), "neighbours": True}, ["interleaved_pairs"]),
+    ],
+    ids=["right", "squares", "sum", "table", "pairs"],
+)
+def test_float16_squares_and_a_table_for_the_other_pairing_are_named(bugs, expected, dtype):
+    result = qknorm.check(torch_port(LAYER, **bugs), LAYER, framework="torch", dtype=dtype)
+    assert names(result) == expected
+
+
+def test_rotating_the_whole_head_is_named():
+    layer = replace(LAYER, head_dim=128, rope=Rope(rotary_dim=64))
+    assert qknorm.check(port(layer), layer).ok
+    result = qknorm.check(port(layer, rotary_dim=128), layer)
+    assert names(result) == ["wrong_rotary_dim"] and "the first 64 channels" in str(result)
+
+
+@pytest.mark.parametrize(("size", "last"), [("270m", 32_767), ("1b", 32_767), ("4b", 131_071)])
+def test_positions_reach_the_end_of_the_models_context(size, last):
+    layer, seen = qknorm.preset(f"gemma3-{size}")[5], []
+
+    def fn(*arrays):
+        seen.append(arrays[-1].max())
+        return port(layer)(*arrays)
+
+    result = qknorm.check(fn, layer)
+    assert result.ok and result.notes == () and seen == [last]
+
+
+@pytest.mark.parametrize(("bugs", "expected"), [({}, []), ({"offset": 0}, ["offset_missing"])])
+def test_a_port_whose_table_ends_early_gets_a_note(bugs, expected):
+    result = qknorm.check(port(positions=lambda p: np.arange(32_072)[p], **bugs), LAYER)
+    assert names(result) == expected and result.to_dict()["notes"] == list(result.notes)
+    assert "only up to 32,071. With positions up to 131,071, the port raised Index" in str(result)
+
+
+# As YaRN's: the slow pairs are slowed four times. The last does not turn, as in Gemma 4.
+SCALED = 1e6 ** -(np.arange(8) / 8) / [1, 1, 1, 2, 3, 4, 4, np.inf]
+
+
+@pytest.mark.parametrize(
+    ("bugs", "expected"),
+    [
+        ({}, []),
+        ({"magnitude": 1}, ["wrong_magnitude"]),
+        ({"magnitude": 1.14**2}, ["wrong_magnitude"]),
+        ({"base": 1e6, "magnitude": 1}, ["unscaled_frequencies", "wrong_magnitude"]),
+        ({"base": 1e4}, ["unscaled_frequencies"]),
+        ({"interleaved": True, "offset": 0}, ["interleaved_pairs", "offset_missing"]),
+    ],
+)
+def test_a_rope_may_have_its_own_frequencies_and_magnitude(bugs, expected):
+    layer = replace(LAYER, rope=Rope(frequencies=SCALED, magnitude=1.14))
+    assert names(qknorm.check(port(layer, **bugs), layer)) == expected
+
+
 def transformers_port(layer, scaled):
     rope = {"rope_type": "linear", "rope_theta": layer.rope.base, "factor": layer.rope.factor}
     config = Gemma3TextConfig(
@@ -311,7 +421,7 @@ def ours(layer):
         ({"norm": Norm(kind="layer")}, "wrong_norm_kind"),
         ({"norm": Norm(eps=0)}, "wrong_eps"),
         ({"rope": replace(LAYER.rope, interleaved=True)}, "half_split_pairs"),
-        ({"rope": replace(LAYER.rope, rotary_dim=8)}, "unknown"),
+        ({"rope": replace(LAYER.rope, rotary_dim=8)}, "wrong_rotary_dim"),
         ({"rope": None}, "unknown"),
         ({"query_scale": 1.0}, "wrong_scale"),
     ],

@@ -12,9 +12,11 @@ from typing import Any
 
 from .._layers.config import load_config
 from .._spec.presets import PRESET_NAMES, preset
+from .._spec.settings import Rope
 from .._spec.validate import FLOATS
+from .._tools.check import check_on
 from .._tools.check.exchange import read_outputs, read_probe, write_probe
-from .._tools.check.frameworks import FRAMEWORKS, Port, call_port
+from .._tools.check.frameworks import FRAMEWORKS, Port
 from .._tools.check.probe import Probe, make_probe
 from .._tools.check.search import diagnose
 from . import reports
@@ -22,6 +24,10 @@ from .layers import chosen_layer
 from .terminal import say
 
 _DEFAULT_PRESET = "gemma3-4b"
+
+
+class _PortError(ValueError):
+    """A failure in the user's code is shown with its traceback, and is an error, not a fault."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -73,12 +79,15 @@ def run(args: argparse.Namespace) -> int:
             args, "--compare", "preset", "config", "layer", "framework", "dtype", "unscaled"
         )
         probe = read_probe(args.compare[0])
-        outputs = read_outputs(args.compare[1], probe)
+        result = diagnose(probe, *read_outputs(args.compare[1], probe))
     else:
         probe = _probe(args)
-        with redirect_stdout(sys.stderr):  # what the port prints is no part of the report
-            outputs = call_port(_load(args.port), probe, args.framework or "numpy")
-    result = diagnose(probe, *outputs)
+        try:
+            with redirect_stdout(sys.stderr):  # what the port prints is no part of the report
+                result = check_on(probe, _load(args.port), args.framework or "numpy")
+        except _PortError as error:
+            traceback.print_exception(error.__cause__)
+            raise
     lines = _describe(probe), *str(result).splitlines()
     reports.deliver(args, result.to_dict(), lambda: say(*lines))
     return 0 if result.ok else 1
@@ -91,15 +100,20 @@ def _probe(args: argparse.Namespace) -> Probe:
 
 
 def _describe(probe: Probe) -> str:
-    config, rope = probe.config, probe.config.rope
-    rotation = f"base {rope.base:,.10g}, factor {rope.factor:g}" if rope else "no RoPE"
+    config, furthest = probe.config, probe.arrays["positions"].max()
     scale = f"query scale {config.query_scale:.4g}" if probe.scaled else "unscaled"
     heads = f"{config.num_heads} + {config.num_kv_heads} heads of {config.head_dim}"
-    return f"Layer: {heads}, {rotation}, {scale}, in {probe.dtype}"
+    rotation = _describe_rope(config.rope) if config.rope else "no RoPE"
+    return f"Layer: {heads}, {rotation}, {scale}, in {probe.dtype}, to position {furthest:,}"
+
+
+def _describe_rope(rope: Rope) -> str:
+    own = rope.frequencies and f"{len(rope.frequencies)} frequencies of its own"
+    magnitude = f", magnitude {rope.magnitude:.4g}" if rope.magnitude != 1 else ""
+    return f"{own or f'base {rope.base:,.10g}'}, factor {rope.factor:g}{magnitude}"
 
 
 def _load(target: str) -> Port:
-    """A failure in the user's code is shown with its traceback, and is an error, not a fault."""
     source, _, name = target.rpartition(":")
     if not source or not name:
         raise ValueError(f"the port must be MODULE:FUNCTION or FILE.py:FUNCTION, but is {target!r}")
@@ -110,8 +124,7 @@ def _load(target: str) -> Port:
         except (Exception, SystemExit) as error:
             if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
                 raise
-            traceback.print_exc()
-            raise ValueError(f"{target} raised {error!r}") from None
+            raise _PortError(f"{target} raised {error!r}") from error
 
     if source.endswith(".py"):
         sys.path.insert(0, str(Path(source).resolve(strict=True).parent))

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._spec.settings import Array
 from .probe import REPEATED_TOKENS, RISING_POSITIONS
-from .simulator import Choices, Simulator
+from .simulator import Choices, Simulator, pairs
 
 
 def eps_candidates(simulator: Simulator, right: Choices, k: Array) -> list[float]:
@@ -40,7 +40,9 @@ def rope_candidates(
     factors = _round_values_near(right.factor * ratios[0], right.factor)
     factors = [factor for factor in factors if factor < RISING_POSITIONS[-1]]
     # Multiplying by the factor can turn a pair by more than π a position, which cannot be read.
-    return _round_values_near(right.base * ratios[1], right.base), [*factors, 1 / right.factor]
+    # Beside frequencies of the layer's own, every base is a wrong one.
+    bases = _round_values_near(right.base * ratios[1], 0 if right.frequencies else right.base)
+    return bases, [*factors, 1 / right.factor]
 
 
 def _frequencies(simulator: Simulator, right: Choices, k: Array) -> Array:
@@ -50,11 +52,11 @@ def _frequencies(simulator: Simulator, right: Choices, k: Array) -> Array:
     views = [
         y[:, 0, first] + 1j * y[:, 0, second]
         for y in (rising, rising / simulator.multiplier(right))
-        for first, second in (simulator.pairs(False), simulator.pairs(True))
+        for first, second in (pairs(right.rotary_dim, False), pairs(right.rotary_dim, True))
     ]
-    pairs = min(views, key=lambda z: np.abs(np.abs(z / z[0]) - 1).mean())
-    frequency = np.zeros(pairs.shape[1])
-    for position, turned in zip(RISING_POSITIONS[1:], pairs[1:] / pairs[0], strict=True):
+    z = min(views, key=lambda z: np.abs(np.abs(z / z[0]) - 1).mean())
+    frequency = np.zeros(z.shape[1])
+    for position, turned in zip(simulator.arrays["positions"][0, 1:], z[1:] / z[0], strict=False):
         frequency += np.angle(turned * np.exp(-1j * frequency * position)) / position
     return np.abs(frequency)
 

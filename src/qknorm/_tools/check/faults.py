@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..._spec.settings import Array
 from .estimates import eps_candidates, rope_candidates
 from .probe import Probe
 from .result import Fault
-from .simulator import Choices, Simulator, right_choices
+from .simulator import FLOAT16_MAX, LIMITS, Choices, Simulator, right_choices
 
 _AXES = {
     "head": "each head alone",
@@ -34,7 +36,8 @@ def suspects(probe: Probe, simulator: Simulator, k: Array) -> list[Suspect]:
     if config.norm:
         found += [*_norm(right, simulator, k), *_weights(right, simulator)]
     if config.rope:
-        found += [*_rope(right, simulator, k), *_positions()]
+        found += [*_layout(right, config.head_dim), *_angles(right, simulator, k)]
+        found += _positions(int(probe.arrays["positions"].max()))
     if config.norm and config.rope:
         found.append(_order(right))
     return found
@@ -81,6 +84,11 @@ def _norm(right: Choices, simulator: Simulator, k: Array) -> Iterator[Suspect]:
             "wrong_eps", f"eps is {eps:.3g}." if eps else "eps is 0, or near it.", fix, eps=eps
         )
     yield _both("wrong_eps", "eps is added outside the root.", fix, eps=right.eps, eps_outside=True)
+    if max(np.abs(simulator.arrays[side]).max() for side in "qk") ** 2 > FLOAT16_MAX:
+        fix = "Convert to float32 before squaring, and take the mean in float32."
+        for what, how in (("squares", "taken"), ("sum", "taken and summed")):
+            problem = f"Squares are {how} in float16, where they overflow: large heads turn to 0."
+            yield _both("float16_squares", problem, fix, overflow=what)
 
 
 def _weights(right: Choices, simulator: Simulator) -> Iterator[Suspect]:
@@ -109,29 +117,57 @@ def _weights(right: Choices, simulator: Simulator) -> Iterator[Suspect]:
             yield Suspect(Fault(name, problem, fix), changes)
 
 
-def _rope(right: Choices, simulator: Simulator, k: Array) -> Iterator[Suspect]:
+def _layout(right: Choices, head_dim: int) -> Iterator[Suspect]:
+    """Which channels turn, with which others."""
     fix = "Turn each pair (a, b) into (a cos - b sin, b cos + a sin)."
     yield _both("no_rope", "Nothing is rotated.", fix, direction=0)
     yield _both("reversed_rope", "Pairs turn the wrong way.", fix, direction=-1)
-    pairings = [f"i with i + {simulator.rotary_dim // 2}", "2i with 2i + 1"]
-    yield _both(
-        "half_split_pairs" if right.interleaved else "interleaved_pairs",
-        f"RoPE pairs channel {pairings[not right.interleaved]}.",
-        f"Pair channel {pairings[right.interleaved]}.",
-        interleaved=not right.interleaved,
-    )
+    pairings = [f"i with i + {right.rotary_dim // 2}", "2i with 2i + 1"]
+    tables = ["all angles and then all again", "each angle twice in a row"]
+    mine, other = right.interleaved, not right.interleaved
+    name = "half_split_pairs" if mine else "interleaved_pairs"
+    problem, fix = f"RoPE pairs channel {pairings[other]}.", f"Pair channel {pairings[mine]}."
+    yield _both(name, problem, fix, interleaved=other, other_table=False)
+    if right.rotary_dim > 2:
+        problem += f" Its table, with {tables[mine]}, is right."
+        yield _both(name, problem, fix, interleaved=other, other_table=True)
+        yield _both(
+            "wrong_table_layout",
+            f"The table has {tables[other]}, but RoPE pairs channel {pairings[mine]}.",
+            f"Lay the table out with {tables[mine]}.",
+            interleaved=mine,
+            other_table=True,
+        )
+    fix = f"Rotate the first {right.rotary_dim} channels, with the exponents over that number."
+    for dim in () if right.frequencies else (head_dim, head_dim // 2, head_dim // 4):
+        if dim and dim % 2 == 0 and dim != right.rotary_dim:
+            problem = f"RoPE turns {dim} of the head's {head_dim} channels."
+            yield _both("wrong_rotary_dim", problem, fix, rotary_dim=dim)
+
+
+def _angles(right: Choices, simulator: Simulator, k: Array) -> Iterator[Suspect]:
     bases, factors = rope_candidates(simulator, right, k)
     hint = "Local and global layers may differ."
     for base in bases:
-        fix = f"Use {right.base:,.10g}. {hint}"
-        yield _both("wrong_base", f"RoPE's base is {base:,.10g}.", fix, base=base)
+        if right.frequencies:
+            problem = f"The frequencies are the plain powers of a base of {base:,.10g}."
+            fix = f"Use the layer's own frequencies, with their scaling. {hint}"
+            yield _both("unscaled_frequencies", problem, fix, base=base, frequencies=None)
+        else:
+            fix = f"Use {right.base:,.10g}. {hint}"
+            yield _both("wrong_base", f"RoPE's base is {base:,.10g}.", fix, base=base)
     for factor in factors:
         fix = f"Use {right.factor:g}. {hint}"
         problem = f"RoPE's factor, which divides the positions, is {factor:g}."
         yield _both("wrong_factor", problem, fix, factor=factor)
+    if right.magnitude != 1:
+        fix = f"Multiply the cosines and sines, once, by {right.magnitude:.7g}."
+        for power, what in ((0, "is left out"), (2, "is applied twice")):
+            problem = f"RoPE's magnitude, or attention factor, {what}."
+            yield _both("wrong_magnitude", problem, fix, magnitude=right.magnitude**power)
 
 
-def _positions() -> Iterator[Suspect]:
+def _positions(furthest: int) -> Iterator[Suspect]:
     fix = "Use each token's position as it is given. A sequence starts at 0."
     for shift, word in ((1, "high"), (-1, "low")):
         problem = f"Positions are one too {word}."
@@ -141,10 +177,15 @@ def _positions() -> Iterator[Suspect]:
         ("first", "The first row's positions are used for every row."),
     ):
         yield _both("positions_ignored", problem, fix, position_source=source)
+    fix = "Hold positions in 32 bits, and make any table of angles as long as the model's context."
+    for end in (end for end in (2**15, 2**16) if end <= furthest):
+        for what in LIMITS:
+            problem = f"Positions {what} at {end:,}."
+            yield _both("limited_positions", problem, fix, position_limit=(what, end))
     fix = "Compute angles in float32 or wider, outside autocast, and never cast the frequencies."
-    for what, (name, subject) in _ROUNDED.items():
+    for held, (name, subject) in _ROUNDED.items():
         for dtype in ("bfloat16", "float16"):
-            yield _both(name, f"{subject} rounded to {dtype}.", fix, rounding=(dtype, what))
+            yield _both(name, f"{subject} rounded to {dtype}.", fix, rounding=(dtype, held))
 
 
 def _scale_fix(probe: Probe) -> str:
@@ -167,6 +208,11 @@ def _scale(probe: Probe) -> Iterator[Suspect]:
         yield suspect("scale_on_keys", "Keys are scaled in place of the queries.", q=0, k=1)
     else:
         yield suspect("scale_twice", "Queries are scaled, and attention will do so again.", q=1)
+    if (norm := probe.config.norm) and norm.eps:  # else it is the same as no scale
+        problem = "Queries are scaled before the norm, which undoes the scale."
+        fix = "Move the scale after the norm." if probe.scaled else _scale_fix(probe)
+        changes = {"scaled_first": True, "times_scaled": 0, "axis": norm.extent}
+        yield Suspect(Fault("scale_before_norm", problem, fix), {"q": changes, "k": {}})
     yield suspect("scale_on_keys", "Keys are multiplied by the query scale.", k=1)
     scale = probe.config.head_dim**-0.5
     problem = f"The query scale is head_dim ** -0.5 = {scale:.7g}, which is not this layer's."

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._spec.presets import preset
 from ..._spec.settings import Array, LayerConfig, check_config
 from ..._spec.validate import FLOATS
 from ..._util.dtypes import numpy_dtype
@@ -18,6 +19,8 @@ REPEATED_TOKENS = len(RISING_POSITIONS) + len(FALLING_SIZES)
 # The second row is random. Neither 16-bit float holds its last positions, and all of them fit the
 # shortest context of a Gemma 3 model.
 _SCATTERED_POSITIONS = (3, 2, 5, 7, 11, 23, 47, 101, 255, 601, 1499, 3001, 8190, 8191, 32071)
+NEAR_CONTEXT = max(_SCATTERED_POSITIONS) + 1
+_FAR_TOKENS = [5, 7, 9]  # of that row, move out to where a longer context reaches
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +39,8 @@ def rounded(x: Array, dtype: str) -> Array:
         return np.asarray(x).astype(numpy_dtype(dtype)).astype(np.float64)
 
 
-def make_probe(config: LayerConfig, dtype: Any, scaled: bool) -> Probe:
+def make_probe(config: LayerConfig, dtype: Any, scaled: bool, context: int | None = None) -> Probe:
+    """Positions stay below `context`, which by default is Gemma 3's."""
     config, dtype, scaled = check_config(config), _dtype_name(dtype), flag("scaled", scaled)
     generator, d = np.random.default_rng(0), config.head_dim
     # With a length of its own, the token axis cannot pass for another.
@@ -45,6 +49,10 @@ def make_probe(config: LayerConfig, dtype: Any, scaled: bool) -> Probe:
     positions = np.zeros((2, tokens), np.int32)
     positions[0, : len(RISING_POSITIONS)] = RISING_POSITIONS
     positions[1, : len(_SCATTERED_POSITIONS)] = _SCATTERED_POSITIONS
+    context = min(context or _gemma_context(config), 2**31 - 1)
+    if context > NEAR_CONTEXT:
+        positions[1, _FAR_TOKENS] = context // 3, context * 3 // 4 - 7, context - 1
+    positions = np.minimum(positions, context - 1)
     arrays = {}
     for side, heads in (("q", config.num_heads), ("k", config.num_kv_heads)):
         # No element is small enough to hide an error. Heads differ in size and have a mean.
@@ -57,9 +65,15 @@ def make_probe(config: LayerConfig, dtype: Any, scaled: bool) -> Probe:
         if config.norm:
             size = d if config.norm.extent == "head" else heads * d
             multiplier = generator.permutation(np.linspace(0.5, 1.75, size))
-            arrays[f"{side}_weight"] = multiplier - config.norm.weight_offset
+            # Steps of 1/128 are exact in both 16-bit floats, in which a port may hold its weights.
+            weight = multiplier - config.norm.weight_offset
+            arrays[f"{side}_weight"] = np.round(weight * 128) / 128
     arrays = {name: rounded(x, dtype).astype(np.float32) for name, x in arrays.items()}
     return Probe(config, dtype, scaled, arrays | {"positions": positions})
+
+
+def _gemma_context(config: LayerConfig) -> int:
+    return 32_768 if config in (*preset("gemma3-270m"), *preset("gemma3-1b")) else 131_072
 
 
 def _dtype_name(dtype: Any) -> str:

@@ -36,10 +36,16 @@ class Element:
 
 @dataclass(frozen=True)
 class CheckResult:
-    """True if the port is right. `worst` is the element furthest from the right output."""
+    """True if the port is right.
+
+    Attributes:
+        worst: The element furthest from the right output.
+        notes: What could not be checked, and why.
+    """
 
     faults: tuple[Fault, ...]
     worst: Element
+    notes: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -49,9 +55,9 @@ class CheckResult:
         return self.ok
 
     def __str__(self) -> str:
-        if self.ok:
-            return f"The port is right. Its worst error is {self.worst.error:.0%} of the tolerance."
-        return "\n".join(f"{f.name}: {f.problem}\n  Fix: {f.fix}" for f in self.faults)
+        right = f"The port is right. Its worst error is {self.worst.error:.0%} of the tolerance."
+        verdict = [f"{f.name}: {f.problem}\n  Fix: {f.fix}" for f in self.faults] or [right]
+        return "\n".join([*verdict, *(f"Note: {note}" for note in self.notes)])
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON holds it. A figure that is not finite is `None`."""
@@ -59,4 +65,5 @@ class CheckResult:
         worst |= {
             k: None for k, v in worst.items() if isinstance(v, float) and not math.isfinite(v)
         }
-        return FORMAT | {"ok": self.ok, "faults": list(map(asdict, self.faults)), "worst": worst}
+        faults = list(map(asdict, self.faults))
+        return FORMAT | {"ok": self.ok, "faults": faults, "worst": worst, "notes": list(self.notes)}

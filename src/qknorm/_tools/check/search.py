@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import cache
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ TOLERANCES = {"float64": 1e-5, "float32": 1e-5, "float16": 2**-8, "bfloat16": 2*
 # As a share of an angle: a port may take it in float32, as the official code does.
 _ANGLE_TOLERANCE = 2**-19
 _FLOAT16_SUBNORMAL = 2**-24
+_ONE_TOKEN = (1, 13)  # on which nearly all wrong guesses fail, at a thirtieth of the cost
 
 
 def diagnose(probe: Probe, q: Array, k: Array) -> CheckResult:
@@ -91,18 +93,27 @@ class _Search:
         return max(elements, key=lambda element: element.error)
 
     def _fits(self, side: str, choices: Choices) -> bool:
-        expected, allowed = self._expected_and_tolerance(side, choices)
-        return bool((np.abs(self.outputs[side] - expected) <= allowed).all())
+        for tokens in (_ONE_TOKEN, ...):
+            expected, allowed = self._expected_and_tolerance(side, choices, tokens)
+            found = self.outputs[side][tokens]
+            close = np.abs(found - expected) <= allowed
+            # A position that overflows float16 gives NaN.
+            if not (close | (np.isnan(found) & np.isnan(expected))).all():
+                return False
+        return True
 
-    def _expected_and_tolerance(self, side: str, choices: Choices) -> tuple[Array, Array]:
+    def _expected_and_tolerance(
+        self, side: str, choices: Choices, tokens: Any = ...
+    ) -> tuple[Array, Array]:
         """The output, and how far each element may be from it."""
-        expected, dtype = self.simulator.output(side, choices), self.probe.dtype
-        share = np.full((*expected.shape[:2], 1, expected.shape[3]), TOLERANCES[dtype])
-        drift = _ANGLE_TOLERANCE * np.abs(self.simulator.rotation(choices)[0])[:, :, None]
-        for channels in self.simulator.pairs(choices.interleaved):
-            share[..., channels] += drift
+        expected, dtype = self.simulator.output(side, choices, tokens), self.probe.dtype
+        drift = _ANGLE_TOLERANCE * np.abs(self.simulator.rotation(choices).angles[tokens])
+        share = TOLERANCES[dtype] + drift
+        if choices.overflow:  # the squares that stay in range are rounded, or underflow
+            square = np.mean(self.simulator.arrays[side][tokens] ** 2, -1, keepdims=True)
+            share = share + TOLERANCES["float16"] + _FLOAT16_SUBNORMAL / (square + choices.eps)
         floor = 2 * _FLOAT16_SUBNORMAL if dtype == "float16" else 0.0
-        return expected, share * np.abs(expected).max(-1, keepdims=True) + floor
+        return expected, share * np.fmax.reduce(np.abs(expected), -1, keepdims=True) + floor
 
 
 def _unknown(worst: Element, advice: str) -> Fault:

@@ -1,11 +1,12 @@
-"""What a port with given faults would return. The maths is the reference's, rearranged."""
+"""What a port with given faults would return."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ... import reference
-from ..._spec.settings import GEMMA_NORM, Array, Norm, Rope, RopeTable, rotated_channels
+from ..._spec.settings import GEMMA_NORM, Array, Norm, Rope, rotated_channels
 from .probe import Probe, rounded
 
 
@@ -16,18 +17,34 @@ class Choices(NamedTuple):
     kind: str
     eps: float
     eps_outside: bool  # x / (rms + eps)
+    overflow: str | None  # in float16: of the "squares", or of their "sum" too
     weight: str | None  # whose weight it takes
     offset: float
     after_rope: bool
     direction: int  # 1 forwards, -1 backwards, 0 not at all
     interleaved: bool
+    other_table: bool  # the angles are laid out for the other pairing
+    rotary_dim: int
     base: float
+    frequencies: tuple[float, ...] | None  # in place of the base
     factor: float
+    magnitude: float
     position_source: str  # "own" row, the "first" row, or the token's "index"
     position_shift: int
+    position_limit: tuple[str, int] | None  # a key of `LIMITS`, and the first position affected
     rounding: tuple[str, tuple[str, ...]]  # a dtype, and what is rounded to it
     scale: float
     times_scaled: int
+    scaled_first: bool  # before the norm
+
+
+# What a port may make of positions from `end` on.
+LIMITS: dict[str, Callable[[Array, int], Array]] = {
+    "wrap to 0": lambda p, end: np.where(p < end, p, p % end),
+    "turn negative": lambda p, end: (p + end) % (2 * end) - end,
+    "stop rising": lambda p, end: np.minimum(p, end - 1),
+}
+FLOAT16_MAX = 65_504
 
 
 def right_choices(probe: Probe, side: str) -> Choices:
@@ -38,33 +55,66 @@ def right_choices(probe: Probe, side: str) -> Choices:
         kind=norm.kind,
         eps=norm.eps,
         eps_outside=False,
+        overflow=None,
         weight=f"{side}_weight" if config.norm else None,
         offset=norm.weight_offset,
         after_rope=norm.after_rope,
         direction=1 if config.rope else 0,
         interleaved=rope.interleaved,
+        other_table=False,
+        rotary_dim=rotated_channels(config.rope, config.head_dim),
         base=rope.base,
+        frequencies=rope.frequencies,
         factor=rope.factor,
+        magnitude=rope.magnitude,
         position_source="own",
         position_shift=0,
+        position_limit=None,
         rounding=("float64", ()),
         scale=config.query_scale,
         times_scaled=int(side == "q" and probe.scaled),
+        scaled_first=False,
     )
 
 
+def pairs(rotary_dim: int, interleaved: bool) -> tuple[Array, Array]:
+    """The first and the second channel of each pair."""
+    i = np.arange(rotary_dim // 2)
+    return (2 * i, 2 * i + 1) if interleaved else (i, i + len(i))
+
+
+class Rotation(NamedTuple):
+    """`x * cos + x[..., partner] * sin`. The tables are `[B, T, 1, head_dim]`."""
+
+    angles: Array
+    cos: Array
+    sin: Array
+    partner: Array
+
+    def __call__(self, x: Array, tokens: Any = ...) -> Array:
+        return x * self.cos[tokens] + x[..., self.partner] * self.sin[tokens]
+
+
 class Simulator:
+    """A search tries over a thousand sets of choices, which share few norms and rotations."""
+
     def __init__(self, probe: Probe) -> None:
         self.arrays = {name: x.astype(np.float64) for name, x in probe.arrays.items()}
-        self.rotary_dim = rotated_channels(probe.config.rope, probe.config.head_dim)
-        self._rotations: dict[tuple[object, ...], tuple[Array, Array, Array]] = {}
+        self._rotations: dict[tuple[object, ...], Rotation] = {}
+        self._normalised: dict[tuple[object, ...], Array] = {}
 
-    def output(self, side: str, choices: Choices) -> Array:
-        x = self.arrays[side]
+    def output(self, side: str, choices: Choices, tokens: Any = ...) -> Array:
+        """`tokens` indexes the two leading axes."""
+        rotate, early_scale = self.rotation(choices), choices.scale if choices.scaled_first else 1
         if choices.after_rope:
-            y = self.multiplier(choices) * _normalise(self._rotate(x, choices), choices)
+            y = _normalise(rotate(self.arrays[side] * early_scale), choices)
+            y = y[tokens] * self.multiplier(choices)
         else:
-            y = self._rotate(self.multiplier(choices) * _normalise(x, choices), choices)
+            mean = choices.axis, choices.kind, choices.overflow
+            key = side, early_scale, mean, choices.eps, choices.eps_outside
+            if key not in self._normalised:
+                self._normalised[key] = _normalise(self.arrays[side] * early_scale, choices)
+            y = rotate(self._normalised[key][tokens] * self.multiplier(choices), tokens)
         return y * np.float64(choices.scale) ** choices.times_scaled
 
     def multiplier(self, choices: Choices) -> Array:
@@ -72,39 +122,39 @@ class Simulator:
             return 1.0
         return choices.offset + self.arrays[choices.weight].reshape(-1, self.arrays["q"].shape[-1])
 
-    def rotation(self, choices: Choices) -> tuple[Array, Array, Array]:
-        """The angles, their cosines and their sines, each `[B, T, rotary_dim / 2]`."""
-        positions = choices.position_source, choices.position_shift
-        key = choices.direction, choices.base, choices.factor, positions, choices.rounding
+    def rotation(self, choices: Choices) -> Rotation:
+        layout = choices.direction, choices.rotary_dim, choices.interleaved, choices.other_table
+        positions = choices.position_source, choices.position_shift, choices.position_limit
+        frequencies = choices.base, choices.frequencies is None, choices.factor
+        key = layout, positions, frequencies, choices.magnitude, choices.rounding
         if key not in self._rotations:
-            angles = self._angles(choices)
-            self._rotations[key] = angles, np.cos(angles), np.sin(angles)
+            self._rotations[key] = self._rotation(choices)
         return self._rotations[key]
 
-    def pairs(self, interleaved: bool) -> tuple[Array, Array]:
-        """The first and the second channel of each pair."""
-        i = np.arange(self.rotary_dim // 2)
-        return (2 * i, 2 * i + 1) if interleaved else (i, i + len(i))
-
-    def _rotate(self, x: Array, choices: Choices) -> Array:
-        if not choices.direction:
-            return x
-        _, cos, sin = self.rotation(choices)
-        table = RopeTable(
-            cos=cos, sin=sin, rotary_dim=self.rotary_dim, interleaved=choices.interleaved
-        )
-        return reference.qk_norm(x, None, rope=table, norm=None)[0]
+    def _rotation(self, choices: Choices) -> Rotation:
+        partner = np.arange(self.arrays["q"].shape[-1])
+        angles = np.zeros((*self.arrays["positions"].shape, 1, len(partner)))
+        length, sign = np.ones(len(partner)), np.zeros(len(partner))
+        if choices.direction:
+            of_pairs = self._angles(choices)[:, :, None]
+            for channels in pairs(choices.rotary_dim, choices.interleaved != choices.other_table):
+                angles[..., channels], length[channels] = of_pairs, choices.magnitude
+            first, second = pairs(choices.rotary_dim, choices.interleaved)
+            partner[first], partner[second], sign[first], sign[second] = second, first, -1, 1
+        return Rotation(angles, length * np.cos(angles), length * sign * np.sin(angles), partner)
 
     def _angles(self, choices: Choices) -> Array:
         def stored(what: str, x: Array) -> Array:
             return rounded(x, choices.rounding[0]) if what in choices.rounding[1] else x
 
-        own, half = self.arrays["positions"], self.rotary_dim // 2
+        own, half = self.arrays["positions"], choices.rotary_dim // 2
         sources = {"own": own, "first": own[:1], "index": np.arange(own.shape[1])}
         shifted = sources[choices.position_source] + choices.position_shift
+        if choices.position_limit:
+            shifted = LIMITS[choices.position_limit[0]](shifted, choices.position_limit[1])
         positions = stored("positions", np.broadcast_to(shifted, own.shape))
-        exact = choices.base ** -(np.arange(half) / max(half, 1)) / choices.factor
-        angles = positions[..., None] * stored("frequencies", exact)
+        exact = np.array(choices.frequencies or choices.base ** -(np.arange(half) / max(half, 1)))
+        angles = positions[..., None] * stored("frequencies", exact / choices.factor)
         return choices.direction * stored("angles", angles)
 
 
@@ -118,5 +168,9 @@ def _normalise(x: Array, choices: Choices) -> Array:
     )
     axis = {"heads": -2, "tokens": -3}.get(choices.axis, -1)
     y = reference.qk_norm(x.swapaxes(axis, -1), None, norm=norm)[0].swapaxes(axis, -1)
+    if choices.overflow:
+        reduce: Any = np.sum if choices.overflow == "sum" else np.max
+        largest = reduce(x * x, (-2, -1) if choices.axis == "projection" else axis, keepdims=True)
+        y = y * (largest <= FLOAT16_MAX)
     # x / (rms + eps) = y / (1 + eps / rms), with y = x / rms
     return y / (1 + choices.eps * y / x) if choices.eps_outside else y
