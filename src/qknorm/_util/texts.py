@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ MAX_JSON_BYTES = 32 << 20
 MAX_NESTING = 64
 LFS_POINTER = b"version https://git-lfs"
 _UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
-_NO_TEXT = re.compile(rb"[\x00-\x06\x0e-\x1a\x1c-\x1f]")  # control codes, less a terminal's
 
 
 def refuse_lfs_pointer(file: object, start: bytes) -> None:
@@ -34,13 +32,8 @@ def read_text(path: Path, max_bytes: int) -> str:
     """The text of a UTF-8, UTF-16 or UTF-32 file, with `\\n` for every line end."""
     from charset_normalizer import from_bytes  # here, since only `--text` needs it
 
-    data = _read_bytes(path, max_bytes)
-    # UTF-16 and UTF-32 can be valid UTF-8 too, but are then full of bytes that no text has.
-    if 10 * len(_NO_TEXT.findall(start := data[:4096])) <= len(start):
-        with suppress(UnicodeDecodeError):
-            return re.sub("\r\n?", "\n", data.decode("utf-8-sig"))
     # By default, a short text with some punctuation would read better to it as UTF-16.
-    readings = from_bytes(data, cp_isolation=_UNICODE, threshold=0.6)
+    readings = from_bytes(_read_bytes(path, max_bytes), cp_isolation=_UNICODE, threshold=0.6)
     if (text := next((r for r in readings if r.encoding == "utf_8"), readings.best())) is None:
         raise ValueError(f"{path} is not UTF-8, UTF-16 or UTF-32 text: save it as UTF-8")
     return re.sub("\r\n?", "\n", str(text))
