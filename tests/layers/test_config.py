@@ -18,6 +18,7 @@ CURRENT = SIZES_4B | {
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
     },
 }
+SAVED_BY_5_16 = {"rope_theta": None, "rope_type": "default"}
 
 
 @pytest.fixture
@@ -37,12 +38,8 @@ def load(tmp_path):
         OLDER,
         OLDER | {"rope_scaling": {"type": "linear", "factor": 8.0}, "head_dim": 256.0},
         CURRENT,
-        # As transformers 5.16 saves it.
-        CURRENT
-        | {
-            "rope_parameters": CURRENT["rope_parameters"]
-            | {"rope_theta": None, "rope_type": "default"}
-        },
+        CURRENT | {"rope_parameters": CURRENT["rope_parameters"] | SAVED_BY_5_16},
+        CURRENT | SAVED_BY_5_16,
         {"model_type": "gemma3", "text_config": OLDER, "vision_config": {"hidden_size": 1}},
         {"text_config": CURRENT | {"model_type": "gemma3_text", "rope_scaling": None}},
     ],

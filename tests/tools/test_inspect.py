@@ -9,12 +9,22 @@ import pytest
 import safetensors.numpy
 import torch
 import transformers
-from checkpoints import GEMMA, TINY, D, plus, random_weights, write_folder, write_gguf
+from checkpoints import (
+    GEMMA,
+    MODELS,
+    TINY,
+    D,
+    kinds,
+    plus,
+    random_weights,
+    write_folder,
+    write_gguf,
+)
 from transformers import AttentionInterface, AutoConfig, AutoModel
 
 import qknorm
 from qknorm._cli import main
-from qknorm._tools.inspect.families import FAMILIES
+from qknorm._layers.families import FAMILIES
 
 
 def randomised(model):
@@ -22,10 +32,6 @@ def randomised(model):
         if any(f".{side}_{kind}" in name for side in "qk" for kind in ("norm", "layernorm")):
             weight.data = torch.randn_like(weight)
     return model
-
-
-def kinds(findings):
-    return [(finding.kind, finding.layers) for finding in findings]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -70,38 +76,6 @@ def test_the_bound_takes_the_larger_multiplier_of_each_pair(tmp_path):
     q[1], k[1 + D // 2], k[2] = 2, -5, 4  # multipliers 3 and -4 in one pair, 5 in another
     folder = write_folder(tmp_path, {(0, "q"): q, (0, "k"): k}, query_pre_attn_scalar=25)
     assert qknorm.inspect(folder).layers[0].bound == pytest.approx(D * 3 * 4 / 5)
-
-
-EXPERTS = {"moe_intermediate_size": 8, "num_experts_per_tok": 1}
-ROUTED = EXPERTS | {"n_routed_experts": 2, "n_shared_experts": 1}
-LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
-LINEAR |= {f"linear_{x}_head_dim": 4 for x in ("key", "value")}
-SHARING = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "vocab_size_per_layer_input": 8}
-SHARING |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
-YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
-MODELS = [
-    ("gemma3_text", {"query_pre_attn_scalar": 21}),
-    ("gemma3n_text", SHARING | {"activation_sparsity_pattern": [0.0] * 4}),
-    ("gemma4_text", SHARING | {"global_head_dim": 2 * D}),
-    ("qwen3", {}),
-    ("qwen3", {"rope_parameters": YARN | {"rope_theta": 1e4}}),
-    ("qwen3_moe", EXPERTS | {"num_experts": 2}),
-    ("qwen3_vl_text", {}),
-    ("qwen3_vl_moe_text", EXPERTS | {"num_experts": 2}),
-    ("qwen3_next", LINEAR | EXPERTS | {"num_experts": 2}),
-    ("qwen3_5_text", LINEAR),
-    ("qwen3_5_moe_text", LINEAR | EXPERTS | {"num_experts": 2}),
-    ("olmo2", {}),
-    ("olmo3", {"layer_types": ["sliding_attention", "full_attention"], "rope_scaling": YARN}),
-    ("olmoe", {"num_experts": 2, "num_experts_per_tok": 1}),
-    ("flex_olmo", {"num_experts": 2, "num_experts_per_tok": 1}),
-    ("apertus", {}),
-    ("dots1", ROUTED),
-    ("exaone4", {"sliding_window": None, "layer_types": ["full_attention"] * 2}),
-    ("glm4_moe", ROUTED | {"use_qk_norm": True}),
-    ("lfm2", {"layer_types": ["conv", "full_attention"]}),
-    ("minimax_m2", {"num_local_experts": 2, "num_experts_per_tok": 1, "rotary_dim": D // 2}),
-]
 
 
 def test_every_known_family_is_tested():
@@ -151,21 +125,11 @@ def test_gguf_takes_the_27b_scale_from_the_width(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "model_type"), [("qwen3", "qwen3"), ("qwen3moe", "qwen3_moe"), ("olmo2",) * 2]
-)
-def test_other_families_give_one_table_in_both_formats(tmp_path, architecture, model_type):
-    weights = random_weights()
-    folder = write_folder(tmp_path, weights, model_type=model_type)
-    report = qknorm.inspect(write_gguf(tmp_path / "a.gguf", weights, architecture), against=folder)
-    assert report.layers == report.against.layers and report.layers[0].bound
-
-
-@pytest.mark.parametrize(
     ("config", "words"),
     [
         ({"model_type": "cohere"}, "query scale of cohere are not known"),
         ({"model_type": None}, "no config.json"),
-        ({"model_type": "qwen3", "rope_scaling": {"type": "novel"}}, "RoPE of type 'novel'"),
+        ({"model_type": "qwen3", "rope_scaling": {"type": "novel"}}, "but got 'novel'"),
         ({"model_type": "olmo2", "head_dim": 5}, "do not fit heads of 5"),
         ({"model_type": "olmo2", "head_dim": None, "hidden_size": None}, "lack hidden_size"),
     ],

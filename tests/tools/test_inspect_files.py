@@ -6,6 +6,7 @@ import pickle
 import re
 import struct
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote
@@ -160,6 +161,15 @@ def test_a_file_that_is_no_checkpoint_gets_one_line(name, content, words, capsys
     assert words in error_of(capsys, ".")
 
 
+def test_nested_arrays_in_gguf_are_stepped_over(capsys):
+    plain = qknorm.inspect(write_gguf(Path("a.gguf"), random_weights()))
+    keys = {"numbers": [[1, 2], [3]], "words": [[["a"], ["b", "c"]]]}
+    assert qknorm.inspect(write_gguf(Path("a.gguf"), random_weights(), keys=keys)) == plain
+    start = b"GGUF" + struct.pack("<IQQQcI", 3, 0, 1, 1, b"a", 9)
+    Path("a.gguf").write_bytes(start + struct.pack("<IQ", 9, 1) * 10_000)
+    assert "nested deeper than the limit of 64" in error_of(capsys, "a.gguf")
+
+
 @pytest.mark.parametrize("zipped", [True, False])
 def test_pickles_are_named_and_never_opened(zipped, capsys):
     torch.save({NAME: torch.ones(D)}, "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
@@ -237,16 +247,18 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def do_GET(self):
-        route = r"(?:/api/models)?/owner/(\w+)(?:/(resolve|tree|revision)/(\w+)/?([^?]*))?"
-        if not (found := re.match(route, unquote(self.path))):
+        if self.server.busy and self.server.busy.pop(0):
+            return self.reply(503)
+        route = r"(?:/api/models)?/owner/(\w+)(?:/(resolve|tree|revision)/([\w%]+)/?([^?]*))?"
+        if not (found := re.match(route, self.path)):
             return self.reply(401, X_Error_Code="RepoNotFound")
-        name, action, revision, inside = found.groups("")
+        name, action, revision, inside = map(unquote, found.groups(""))
         # The hub lists the files of some gated repositories, and refuses only their contents.
         if name == "gated" or (name == "listed" and action == "resolve"):
             return self.reply(401, X_Error_Code="GatedRepo")
         if not (folder := Path("served", name)).exists():
             return self.reply(401, X_Error_Code="RepoNotFound")
-        if revision not in ("", "main", "v1"):
+        if revision not in ("", "main", "v1", "refs/pr/1"):
             return self.reply(404, X_Error_Code="RevisionNotFound")
         if action in ("", "revision"):
             return self.reply(200, json.dumps({"id": f"owner/{name}"}).encode())
@@ -275,6 +287,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub, bind_and_activate=False)
     server.sent, server.ranges, server.request_queue_size = [], True, 64
+    server.busy = []  # whether each of the next requests finds it busy
     server.server_bind()
     server.server_activate()
     address = f"http://127.0.0.1:{server.server_port}"
@@ -282,6 +295,7 @@ def hub(monkeypatch):
         "ENDPOINT": address,
         "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
         "HF_HUB_OFFLINE": False,
+        "HF_HUB_CACHE": str(Path("cache").absolute()),
         "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         "HF_HUB_DISABLE_TELEMETRY": True,
     }
@@ -315,6 +329,41 @@ def test_a_hub_name_may_have_a_revision_a_folder_or_a_file(hub):
     write_gguf(Path("served/m/q8.gguf"), plus(random_weights(), 1))
     for name in ("m", "m@v1/q8.gguf", "m/sub", "m/sub/model.safetensors"):
         assert qknorm.inspect(f"owner/{name}").layers == expected
+
+
+@pytest.mark.parametrize("name", ["refs/pr/1", "refs/pr/1/model.safetensors", "refs%2Fpr%2F1"])
+def test_a_revision_may_be_a_pull_request(hub, name):
+    expected = qknorm.inspect(write_folder(Path("served/m"), random_weights())).layers
+    assert qknorm.inspect(f"owner/m@{name}").layers == expected
+
+
+@pytest.mark.parametrize("answered", [0, 1, 2])
+def test_a_request_that_finds_the_hub_busy_is_repeated(hub, answered, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    expected = qknorm.inspect(write_folder(Path("served/m"), random_weights())).layers
+    hub.busy = [False] * answered + [True, True]
+    assert qknorm.inspect("owner/m").layers == expected and hub.busy == []
+
+
+@pytest.mark.parametrize("offline", [True, False], ids=["offline", "hub down"])
+def test_a_cached_model_is_read_without_the_hub(hub, offline, monkeypatch, capsys):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+    hub.busy, repository = [True] * 100, Path("cache/models--owner--m")
+    for folder in ("refs", "snapshots"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text("a" * 40)
+    snapshot = write_folder(repository / "snapshots" / ("a" * 40), random_weights())
+    report = qknorm.inspect("owner/m")
+    assert report.layers == qknorm.inspect(snapshot).layers
+    assert [note.kind for note in report.notes] == ["cached"]
+    assert "cannot be read from the hub" in error_of(capsys, "owner/m@v1")
+
+
+@pytest.mark.parametrize("path", ["served/m", "owner/m"])
+def test_an_empty_config_is_called_empty(hub, path, capsys):
+    (write_folder(Path("served/m"), random_weights()) / "config.json").write_text("")
+    assert f"{path}/config.json is empty" in error_of(capsys, path)
 
 
 def test_a_later_call_sees_what_the_hub_holds_by_then(hub):

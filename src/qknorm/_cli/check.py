@@ -10,11 +10,11 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from .._layers.config import load_config
 from .._spec.presets import PRESET_NAMES, preset
 from .._spec.settings import Rope
 from .._spec.validate import FLOATS
 from .._tools.check import check_on
+from .._tools.check.config import layer_and_context
 from .._tools.check.exchange import read_outputs, read_probe, write_probe
 from .._tools.check.frameworks import FRAMEWORKS, Port
 from .._tools.check.probe import Probe, make_probe
@@ -55,9 +55,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     names = ", ".join(PRESET_NAMES)
     add("--preset", metavar="NAME", help=f"the model: {names}; default {_DEFAULT_PRESET}")
-    add("--config", type=Path, metavar="PATH", help="a Gemma 3 config.json, or its folder")
+    add("--config", type=Path, metavar="PATH", help="a model's config.json, or its folder")
     add = parser.add_argument
-    add("--layer", type=int, metavar="N", help="the layer to check; default 0, and 5 is global")
+    add("--layer", type=int, metavar="N", help="which; default the first; Gemma 3's 5 is global")
     add("--framework", choices=FRAMEWORKS, help="the arrays that the port takes; default numpy")
     add("--dtype", choices=FLOATS, help="of the port's q, k and weights; default float32")
     add("--unscaled", action="store_true", default=None, help="the port leaves out the query scale")
@@ -94,9 +94,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _probe(args: argparse.Namespace) -> Probe:
-    name = args.config or args.preset or _DEFAULT_PRESET
-    layer = chosen_layer(load_config(name) if args.config else preset(name), args.layer, name)
-    return make_probe(layer, args.dtype or "float32", not args.unscaled)
+    if args.config:
+        layer, context = layer_and_context(args.config, args.layer)
+    else:
+        name = args.preset or _DEFAULT_PRESET
+        layer, context = chosen_layer(preset(name), args.layer, name), None
+    return make_probe(layer, args.dtype or "float32", not args.unscaled, context)
 
 
 def _describe(probe: Probe) -> str:

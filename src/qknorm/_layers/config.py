@@ -3,32 +3,27 @@
 import os
 import reprlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from .._spec.rope_config import sections_of
-from .._spec.rope_families import FAMILIES
+from .._spec import rope_families
+from .._spec.rope_config import GLOBAL, LOCAL, sections_of
 from .._spec.settings import LayerConfig, Norm, Rope
 from .._util.texts import count_in, read_json, section
 from .._util.values import file_path, number, type_name
+from .families import FAMILIES, MAX_LAYERS
 
 _MAX_BYTES = 4 << 20
-_MAX_LAYERS = 10_000
-_GLOBAL, _LOCAL = "full_attention", "sliding_attention"
+_ROPE = rope_families.FAMILIES["gemma3"]
 
 # What transformers takes for a key that is left out.
 _DEFAULTS = {
+    **{key: value for key, value in _ROPE.defaults.items() if value is not None},
+    **FAMILIES["gemma3"].defaults,
     "hidden_size": 2304,
     "intermediate_size": 9216,
     "num_hidden_layers": 26,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "rms_norm_eps": 1e-6,
-    "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
-    "sliding_window_pattern": 6,
-    "rope_theta": 1e6,
-    "rope_local_base_freq": 1e4,
 }
 # Settings that the layers have no choice in, and the values that agree with them.
 _FIXED = {
@@ -49,24 +44,31 @@ def load_config(path: str | os.PathLike[str]) -> tuple[LayerConfig, ...]:
         ValueError: The file is not such a config, or has a setting that the layers cannot honour.
         OSError: The file cannot be read.
     """
-    file = file_path("path", path)
-    if file.is_dir():
-        file /= "config.json"
-    return layers_of(read_json(file, _MAX_BYTES), str(file))
-
-
-def layers_of(config: Mapping[str, Any], source: str) -> tuple[LayerConfig, ...]:
+    config, file = read_config(file_path("path", path))
     try:
         _check_fixed(config)
+        if not looks_like_gemma(config):
+            raise ValueError(
+                "it has none of Gemma 3's settings, such as hidden_size or text_config"
+            )
         return _layers(section(config, "text_config") or config)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{source}: {error}") from None
+        raise ValueError(f"{file}: {error}") from None
+
+
+def read_config(path: Path) -> tuple[dict[str, Any], Path]:
+    """And the file that held it, since `path` may be its folder."""
+    file = path / "config.json" if path.is_dir() else path
+    return read_json(file, _MAX_BYTES), file
+
+
+def looks_like_gemma(config: Mapping[str, Any]) -> bool:
+    text = section(config, "text_config") or config
+    return text.get("model_type") == "gemma3_text" or bool(text.keys() & _DEFAULTS.keys())
 
 
 def _layers(given: Mapping[str, Any]) -> tuple[LayerConfig, ...]:
     _check_fixed(given)
-    if given.get("model_type") != "gemma3_text" and not given.keys() & _DEFAULTS.keys():
-        raise ValueError("it has none of Gemma 3's settings, such as hidden_size or text_config")
     config = {**_DEFAULTS, **given}
     eps = number("rms_norm_eps", config["rms_norm_eps"], "non-negative")
     scalar = number("query_pre_attn_scalar", config["query_pre_attn_scalar"], "positive")
@@ -81,7 +83,7 @@ def _layers(given: Mapping[str, Any]) -> tuple[LayerConfig, ...]:
             head_dim=count_in(config, "head_dim"),
             query_scale=scalar**-0.5,
             rope=_rope(config, kind),
-            window=count_in(config, "sliding_window") if kind == _LOCAL else None,
+            window=count_in(config, "sliding_window") if kind == LOCAL else None,
             soft_cap=None if cap is None else number("attn_logit_softcapping", cap, "positive"),
             norm=Norm(eps=eps),
             block_eps=eps,
@@ -94,22 +96,22 @@ def _layers(given: Mapping[str, Any]) -> tuple[LayerConfig, ...]:
 
 def _layer_types(config: Mapping[str, Any]) -> list[str]:
     layers, kinds = count_in(config, "num_hidden_layers"), config.get("layer_types")
-    if layers > _MAX_LAYERS:
-        raise ValueError(f"num_hidden_layers is {layers}, but the limit is {_MAX_LAYERS}")
+    if layers > MAX_LAYERS:
+        raise ValueError(f"num_hidden_layers is {layers}, but the limit is {MAX_LAYERS}")
     if kinds is None:
         pattern = count_in(config, "sliding_window_pattern")
-        return [_LOCAL if (i + 1) % pattern else _GLOBAL for i in range(layers)]
+        return [LOCAL if (i + 1) % pattern else GLOBAL for i in range(layers)]
     if not isinstance(kinds, list) or len(kinds) != layers:
         got = f"{len(kinds)} entries" if isinstance(kinds, list) else type_name(kinds)
         raise ValueError(f"layer_types must list num_hidden_layers = {layers} kinds, but got {got}")
     for kind in kinds:
-        _honour("layer_types", kind, (_GLOBAL, _LOCAL))
+        _honour("layer_types", kind, (GLOBAL, LOCAL))
     return kinds
 
 
 def _rope(config: Mapping[str, Any], kind: str) -> Rope:
     rope_type = "default"
-    for name, part in sections_of(config, FAMILIES["gemma3"], kind).items():
+    for name, part in sections_of(config, _ROPE, kind).items():
         _check_fixed(part)
         rope_type = part.get("rope_type", part.get("type", rope_type))
         _honour(f"{name}.rope_type", rope_type, ("default", "linear"))

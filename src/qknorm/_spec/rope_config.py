@@ -21,10 +21,7 @@ _OWN_TABLES = "give the model's own tables to RopeTable.from_full"
 
 def rope_fields(config: object, layer_type: str | None, length: int | None) -> Fields:
     """The arguments of the `Rope` that `Rope.from_config` returns."""
-    length = None if length is None else count("length", length)
-    text, family = _text_config(config)
-    kind = _layer_type(text, family, layer_type)
-    parameters = _parameters(_for_layers(text, kind), family, kind, length)
+    parameters, family = rope_parameters(config, layer_type, length)
     name, values = parameters.name, parameters.values
     rope_type = choice(f"{name}.rope_type", values["rope_type"], tuple(ROPE_TYPES))
     if rope_type == "default" and parameters.share != 1 and not family.partial:
@@ -38,6 +35,16 @@ def rope_fields(config: object, layer_type: str | None, length: int | None) -> F
     except ArithmeticError as error:
         raise ValueError(f"{name} gives no {rope_type} frequencies: {error}") from None
     return fields | {"interleaved": family.interleaved}
+
+
+def rope_parameters(
+    config: object, layer_type: str | None, length: int | None
+) -> tuple[Parameters, Family]:
+    """What the config says of one kind of layer, before any frequency is worked out."""
+    length = None if length is None else count("length", length)
+    text, family = _text_config(config)
+    kind = _layer_type(text, family, layer_type)
+    return _parameters(_for_layers(text, kind), family, kind, length), family
 
 
 def _text_config(config: Any) -> tuple[Config, Family]:

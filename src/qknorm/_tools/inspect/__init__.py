@@ -24,7 +24,8 @@ def inspect(
         A report with `layers`, `warnings` and `differences`. Print it to see the table.
 
     Raises:
-        ValueError: A file is cut off, missing from its set, a pickle or a Git LFS pointer.
+        ValueError: A file is cut off, missing from its set, a pickle or a Git LFS pointer. Or
+            neither checkpoint has QK-norm weights to compare.
         OSError: A file cannot be read, or the hub cannot be reached.
     """
     first = read_checkpoint("path", path)

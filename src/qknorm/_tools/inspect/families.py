@@ -1,172 +1,117 @@
-"""What a model's family and settings say about its QK-norm. Nothing here is guessed."""
+"""What llama.cpp's and MLX's converters make of each family."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
-from ..._util.texts import count_in, section
-from ..._util.values import count, number
+import numpy as np
 
-MAX_LAYERS = 10_000
+from ..._layers.architecture import Architecture, architecture_of
+from ..._layers.families import FAMILIES, Family
+from ..._spec import rope_families
+from ..._spec.rope_config import GLOBAL, LOCAL
+from .tensors import Tensor
 
-
-@dataclass(frozen=True)
-class Family:
-    """Each has an RMS norm before RoPE, which pairs channel `i` with `i + rotary_dim / 2`."""
-
-    offset: float = 0.0
-    extent: Literal["head", "projection"] = "head"
-    hybrid: bool = False  # some layers have no attention
-    partial: bool = False  # RoPE follows partial_rotary_factor
-    query_scale: float | None = None  # None is head_dim ** -0.5
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers', for absent keys
-
-
-_QWEN3_NEXT = Family(1.0, hybrid=True, partial=True, defaults={"partial_rotary_factor": 0.25})
-_OLMO = Family(extent="projection")
-FAMILIES = {
-    "gemma3": Family(1.0, defaults={"query_pre_attn_scalar": 256}),
-    "gemma3n": Family(query_scale=1.0, defaults={"num_kv_shared_layers": 15}),
-    "gemma4": Family(query_scale=1.0, defaults={"num_kv_shared_layers": 0}),
-    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"), Family()),
-    **dict.fromkeys(("qwen3_next", "qwen3_5", "qwen3_5_moe"), _QWEN3_NEXT),
-    **dict.fromkeys(("olmo2", "olmo3", "olmoe", "flex_olmo"), _OLMO),
-    **dict.fromkeys(("apertus", "dots1", "exaone4"), Family()),
-    "glm4_moe": Family(partial=True, defaults={"partial_rotary_factor": 0.5, "use_qk_norm": False}),
-    "lfm2": Family(hybrid=True),
-    "minimax_m2": replace(_OLMO, partial=True, defaults={"head_dim": 128}),
-}
-_GGUF_NAMES = {"qwen3moe": "qwen3_moe"} | {n: n for n in ("gemma3", "qwen3", "olmo2", "olmoe")}
+# llama.cpp has no flex_olmo, and calls olmo3 olmo2.
+_GGUF_NAMES = {name.replace("_", ""): name for name in FAMILIES if name != "flex_olmo"}
+_GGUF_NAMES |= {"gemma-embedding": "gemma3", "minimax-m2": "minimax_m2"}
 _GGUF_KEYS = {
     "num_hidden_layers": "block_count",
+    "num_nextn_predict_layers": "nextn_predict_layers",
+    "num_kv_shared_layers": "attention.shared_kv_layers",
     "hidden_size": "embedding_length",
     "num_attention_heads": "attention.head_count",
     "head_dim": "attention.key_length",
+    "sliding_window": "attention.sliding_window",
+    "max_position_embeddings": "context_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "sliding_window_pattern": "attention.sliding_window_pattern",
 }
-_PLAIN_ROPE = ("default", "none", "linear", "dynamic", "llama3", "proportional", "mrope")
+_GGUF_SCALING_KEYS = {
+    "factor": "factor",
+    "original_max_position_embeddings": "original_context_length",
+    "attention_factor": "yarn_attn_factor",
+    "beta_fast": "yarn_beta_fast",
+    "beta_slow": "yarn_beta_slow",
+    "truncate": "yarn_truncate",
+}
+_GGUF_BASE = 10_000.0  # what llama.cpp takes for a base that is left out
+# The families whose local layers are never scaled, and their base if it is not the global one.
+_UNSCALED_LOCAL_LAYERS = {"gemma3": 1e4, "gemma3n": 1e4, "gemma4": 1e4, "olmo3": None}
 
 
-class NoBoundError(Exception):
-    """The reason why a layer's bound cannot be known."""
+def from_safetensors(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Architecture:
+    """MLX adds the hybrid Qwens' 1 to their weights, as it moves their convolutions' axes."""
+    found = architecture_of(config)
+    shapes = (t.shape for t in tensors if t.name.endswith("conv1d.weight") and len(t.shape) == 3)
+    if found.family and found.family.hybrid and any(s[2] == 1 and s[1] > 1 for s in shapes):
+        return replace(found, offset=0.0)
+    return found
 
 
-@dataclass(frozen=True)
-class Architecture:
-    """`settings` has the keys of a config.json. `offset` is `None` if it is not known."""
-
-    name: str | None
-    family: Family | None
-    offset: float | None
-    settings: Mapping[str, Any]
-
-    def count(self, key: str) -> int:
-        if self.settings.get(key) is None:
-            raise NoBoundError(f"the settings lack {key}")
-        return count_in(self.settings, key)
-
-    def known_family(self) -> Family:
-        if self.name is None:
-            raise NoBoundError("no config.json beside the weights gives the model_type")
-        if self.family is None:
-            raise NoBoundError(f"the norm and query scale of {self.name:.80} are not known")
-        return self.family
-
-    def layer_count(self) -> int:
-        """0 if it is not known."""
-        given = self.family and self.settings.get("num_hidden_layers") is not None
-        if (layers := self.count("num_hidden_layers") if given else 0) > MAX_LAYERS:
-            raise ValueError(f"num_hidden_layers is {layers}, but the limit is {MAX_LAYERS}")
-        return layers
-
-    def head_dim(self) -> int:
-        if self.settings.get("head_dim") is not None:
-            return self.count("head_dim")
-        return count("head_dim", self.count("hidden_size") // self.count("num_attention_heads"))
-
-    def query_scale(self, head_dim: int) -> float:
-        family, key = self.known_family(), "query_pre_attn_scalar"
-        if key in family.defaults:
-            return number(key, self.settings[key], "positive") ** -0.5
-        return family.query_scale or head_dim**-0.5
-
-    def key_layer(self, layer: int) -> int | None:
-        """The layer whose keys `layer` reads, or `None` if it is an earlier one, but unknown."""
-        key = "num_kv_shared_layers"
-        if not self.family or key not in self.family.defaults or not self.settings[key]:
-            return layer
-        own = self.layer_count() - self.count(key)
-        if layer < own:
-            return layer
-        kind = self._layer_type(layer)
-        return max((i for i in range(own) if kind and self._layer_type(i) == kind), default=None)
-
-    def rotation(self, layer: int, head_dim: int) -> tuple[int, int, float]:
-        """How many channels RoPE pairs, how many of the pairs turn, and how much it stretches."""
-        rope = self._rope(layer)
-        share = 1.0
-        if self.known_family().partial:
-            key, dim = "partial_rotary_factor", self.settings.get("rotary_dim")
-            default = 1 if dim is None else self.count("rotary_dim") / head_dim
-            share = number(key, rope.get(key, self.settings.get(key, default)), "positive")
-        rotary_dim = int(head_dim * share)
-        if rotary_dim % 2 or rotary_dim > head_dim:
-            raise NoBoundError(f"RoPE cannot turn {rotary_dim} of {head_dim} channels")
-        turning = rotary_dim // 2
-        if rope.get("rope_type") == "proportional":  # the other pairs have a frequency of zero
-            share = number(
-                "partial_rotary_factor", rope.get("partial_rotary_factor", 1), "positive"
-            )
-            turning = int(min(share, 1) * head_dim // 2)
-        return rotary_dim, turning, _attention_factor(rope)
-
-    def _layer_type(self, layer: int) -> str | None:
-        kinds = self.settings.get("layer_types")
-        return str(kinds[layer]) if isinstance(kinds, list) and layer < len(kinds) else None
-
-    def _rope(self, layer: int) -> Mapping[str, Any]:
-        """If the layer's type is not given, the global layers' settings give the safer bound."""
-        kind = self._layer_type(layer) or "full_attention"
-        older, current = (section(self.settings, k) for k in ("rope_scaling", "rope_parameters"))
-        if any(isinstance(part, dict) for part in current.values()):
-            current = section(current, kind)
-        global_only = kind != "full_attention" and str(self.name).startswith(("gemma3", "olmo3"))
-        return current if global_only else {**current, **older}
-
-
-def from_config(config: Mapping[str, Any]) -> Architecture:
-    text = section(config, "text_config")
-    name = text.get("model_type") or config.get("model_type")
-    name = None if name is None else str(name).removesuffix("_text")
-    family = FAMILIES.get(name or "")
-    if family is None:
-        return Architecture(name, None, None, {})
-    return Architecture(name, family, family.offset, {**family.defaults, **(text or config)})
-
-
-def from_gguf(metadata: Mapping[str, Any]) -> Architecture:
+def from_gguf(metadata: Mapping[str, Any], tensors: Sequence[Tensor]) -> Architecture:
     """llama.cpp multiplies by the stored weight, so its converter adds any offset."""
-    name = str(metadata.get("general.architecture", "an unnamed architecture"))
-    if name not in _GGUF_NAMES:
-        return Architecture(name, None, 0.0, {})
-    settings = {ours: metadata.get(f"{name}.{theirs}") for ours, theirs in _GGUF_KEYS.items()}
-    # No factor is passed on, so a RoPE that stretches leaves the bound unknown.
-    settings["rope_scaling"] = {"rope_type": metadata.get(f"{name}.rope.scaling.type", "none")}
-    found = Architecture(_GGUF_NAMES[name], FAMILIES[_GGUF_NAMES[name]], 0.0, settings)
-    if name == "gemma3" and found.layer_count() == 62:  # the file has no scale: llama.cpp's rule
+    theirs = str(metadata.get("general.architecture", "an unnamed architecture"))
+    keys = {key.removeprefix(f"{theirs}."): value for key, value in metadata.items()}
+    name = _GGUF_NAMES.get(theirs, theirs)
+    if name == "olmo2" and keys.get("attention.sliding_window"):
+        name = "olmo3"
+    family = FAMILIES[name] if theirs in _GGUF_NAMES else None
+    settings = _gguf_settings(keys, family)
+    settings["use_qk_norm"] = any(t.name.endswith("attn_q_norm.weight") for t in tensors)
+    found = Architecture(name, family, 0.0, settings, has_base="rope.freq_base" in keys)
+    if settings["num_nextn_predict_layers"]:  # the count of blocks includes the draft head's
+        drafts = found.count("num_nextn_predict_layers")
+        settings["num_hidden_layers"] = found.count("num_hidden_layers") - drafts or None
+    if theirs == "gemma3" and found.layer_count() == 62:  # the file has no scale: llama.cpp's rule
         heads = found.count("num_attention_heads")
         settings["query_pre_attn_scalar"] = found.count("hidden_size") // heads
     elif name == "gemma3":
         settings["query_pre_attn_scalar"] = found.head_dim()
+    settings["rope_parameters"] = _gguf_rope(found, keys, tensors)
     return found
 
 
-def _attention_factor(rope: Mapping[str, Any]) -> float:
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind in _PLAIN_ROPE:
-        return 1.0
-    if kind in ("yarn", "longrope") and rope.get("attention_factor") is not None:
-        return number("attention_factor", rope["attention_factor"], "non-negative")
-    if kind == "yarn" and rope.get("factor") is not None and not rope.get("mscale"):
-        return 1 + 0.1 * math.log(max(number("factor", rope["factor"], "positive"), 1))
-    raise NoBoundError(f"RoPE of type {kind!r:.80} may scale the logits by an unknown factor")
+def _gguf_settings(keys: Mapping[str, Any], family: Family | None) -> dict[str, Any]:
+    """All but RoPE's, by the keys of a config.json."""
+    settings = {ours: keys.get(key) for ours, key in _GGUF_KEYS.items()}
+    if isinstance(pattern := settings["sliding_window_pattern"], np.ndarray):
+        settings["layer_types"] = [LOCAL if local else GLOBAL for local in pattern]
+    elif pattern is None and family and settings["sliding_window"]:
+        settings["sliding_window_pattern"] = family.defaults.get("sliding_window_pattern")
+    # Any other value for each layer says nothing of the model as a whole.
+    return {key: None if isinstance(x, np.ndarray) else x for key, x in settings.items()}
+
+
+def _gguf_rope(
+    found: Architecture, keys: Mapping[str, Any], tensors: Sequence[Tensor]
+) -> dict[str, Any]:
+    """As `rope_parameters`."""
+    name = str(found.name)
+    plain = {"rope_theta": keys.get("rope.freq_base", _GGUF_BASE)}
+    if not found.family or rope_families.FAMILIES[name].partial:
+        with suppress(KeyError, TypeError, ValueError):  # then the family's own share holds
+            plain["partial_rotary_factor"] = keys["rope.dimension_count"] / found.head_dim()
+    scaled = plain | _gguf_scaling(keys, tensors)
+    if name not in _UNSCALED_LOCAL_LAYERS:
+        return scaled
+    local_base = _UNSCALED_LOCAL_LAYERS[name] or plain["rope_theta"]
+    return {GLOBAL: scaled, LOCAL: {"rope_theta": keys.get("rope.freq_base_swa", local_base)}}
+
+
+def _gguf_scaling(keys: Mapping[str, Any], tensors: Sequence[Tensor]) -> dict[str, Any]:
+    found = {ours: keys.get(f"rope.scaling.{key}") for ours, key in _GGUF_SCALING_KEYS.items()}
+    found = {key: value for key, value in found.items() if value is not None}
+    kind = str(keys.get("rope.scaling.type", "linear"))  # as llama.cpp takes it
+    scales = kind != "none" and (kind != "linear" or "factor" in found)
+    divisors = next((t.values().tolist() for t in tensors if t.name == "rope_freqs.weight"), None)
+    if divisors is None:
+        return found | {"rope_type": kind} if scales else {}
+    # Llama 3's and proportional RoPE are stored in longrope's form: a divisor for each pair.
+    return {
+        "rope_type": f"{kind} with rope_freqs" if scales else "longrope",
+        "short_factor": divisors,
+        "long_factor": divisors,
+        "attention_factor": 1,
+    }

@@ -8,7 +8,12 @@ import math
 import struct
 from typing import Any
 
+import numpy as np
+
+from ..._layers.families import MAX_LAYERS
+from ..._spec.settings import Array
 from ..._util.extras import require
+from ..._util.texts import MAX_NESTING
 from .tensors import File, Header, Tensor
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -16,6 +21,7 @@ _STRING, _ARRAY = 8, 9
 _MAX_HEADER = 64 << 20
 _MAX_ENTRIES = 100_000  # keys, or tensors
 _MAX_STRINGS = 4_000_000
+_MAX_INNER_ARRAYS = 1_000_000
 _MAX_DIMENSIONS = 4
 
 
@@ -49,7 +55,7 @@ def read_gguf(file: File, start: bytes) -> Header:
 class _Cursor:
     def __init__(self, file: File, start: bytes) -> None:
         self.file, self.data, self.at = file, bytearray(start), len(b"GGUF")
-        self.strings_left = _MAX_STRINGS
+        self.strings_left, self.arrays_left = _MAX_STRINGS, _MAX_INNER_ARRAYS
 
     def skip(self, length: int) -> None:
         self.at += length
@@ -82,19 +88,33 @@ class _Cursor:
             ) from None
 
     def value(self, kind: int) -> Any:
-        """An array is stepped over, and comes back as `None`."""
         if kind in _SCALARS:
             return self.scalar(_SCALARS[kind])
         if kind == _STRING:
             return self.string()
-        item = self.scalar("I") if kind == _ARRAY else None
-        if item in _SCALARS:
-            self.skip(self.scalar("Q") * struct.calcsize(_SCALARS[item]))
-        elif item == _STRING:
-            count = self.count("Q", self.strings_left)
+        if kind != _ARRAY:
+            raise ValueError(f"{self.file} is damaged: unknown value type before byte {self.at:,}")
+        return self.array()
+
+    def array(self, depth: int = 1) -> Array | None:
+        """Only a short array of numbers, such as one for each layer, is kept."""
+        if (kind := self.scalar("I")) in _SCALARS:
+            count, dtype = self.scalar("Q"), np.dtype(f"<{_SCALARS[kind]}")
+            if count <= MAX_LAYERS:
+                return np.frombuffer(self.take(count * dtype.itemsize), dtype)
+            self.skip(count * dtype.itemsize)
+            return None
+        if depth > MAX_NESTING:
+            raise ValueError(f"{self.file} is nested deeper than the limit of {MAX_NESTING} levels")
+        count = self.count("Q", self.strings_left if kind == _STRING else self.arrays_left)
+        if kind == _STRING:
             self.strings_left -= count
             for _ in range(count):
                 self.skip(int.from_bytes(self.take(8), "little"))
+        elif kind == _ARRAY:
+            self.arrays_left -= count
+            for _ in range(count):
+                self.array(depth + 1)
         else:
             raise ValueError(f"{self.file} is damaged: unknown value type before byte {self.at:,}")
         return None

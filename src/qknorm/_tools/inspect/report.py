@@ -3,16 +3,18 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from ..._layers.architecture import UnknownSettingError
 from ..._spec.settings import Array
 from . import findings
 from .bounds import scale_and_bound
 from .checkpoint import Checkpoint, errors_naming
-from .families import NoBoundError
+from .compare_settings import setting_differences
+from .compare_weights import weight_differences
 from .findings import Finding, LayerFinding, by_message
 
 FORMAT = {"format": "qknorm-inspect", "version": 1}
@@ -37,6 +39,7 @@ class Inspection:
             it is not known, and the layers' ranges are those of the stored weights.
         notes: What could not be worked out or was left out, and why.
         against: The report on the second checkpoint, if there is one.
+        not_compared: Of `"eps"`, `"rope_base"` and `"rope_scaling"`, those that one does not give.
     """
 
     source: str
@@ -47,6 +50,7 @@ class Inspection:
     notes: tuple[Finding, ...]
     against: "Inspection | None" = None
     differences: tuple[Finding, ...] = ()
+    not_compared: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON holds it."""
@@ -63,24 +67,26 @@ def report_on(checkpoint: Checkpoint, other: Checkpoint | None = None) -> Inspec
             scale = bound = None
             try:
                 scale, bound = scale_and_bound(checkpoint, index)
-            except NoBoundError as reason:
+            except UnknownSettingError as reason:
                 unknown.append(("no_bound", f"the bound is unknown, since {reason}", index))
             q, k = (_range(checkpoint.multiplier(index, side)) for side in "qk")
             layers.append(Layer(index, q, k, scale, bound))
         warnings = by_message(findings.warnings(checkpoint))
-    notes = [*by_message(unknown), *(Finding("left_out", note, ()) for note in checkpoint.notes)]
+    notes = [*by_message(unknown), *(Finding(*note, ()) for note in checkpoint.notes)]
     if not layers:
         notes.append(
             Finding("no_weights", "no QK-norm weights were found, so no bound is known", ())
         )
-    against, differences = None, []
-    if other:
-        against = report_on(other)
-        with np.errstate(all="ignore"):
-            differences = [*findings.differences(checkpoint, other), *_scales(layers, against)]
     name, offset = checkpoint.architecture.name, checkpoint.architecture.offset
-    found = tuple(layers), warnings, tuple(notes), against, by_message(differences)
-    return Inspection(checkpoint.source, name, offset, *found)
+    report = Inspection(checkpoint.source, name, offset, tuple(layers), warnings, tuple(notes))
+    if not other:
+        return report
+    against = report_on(other)
+    with np.errstate(all="ignore"):
+        weights = list(weight_differences(checkpoint, other))
+        settings, not_compared = setting_differences(checkpoint, other)
+    differences = by_message([*weights, *_scales(layers, against), *settings])
+    return replace(report, against=against, differences=differences, not_compared=not_compared)
 
 
 def lines(report: Inspection) -> Iterator[str]:
@@ -99,8 +105,10 @@ def lines(report: Inspection) -> Iterator[str]:
     if report.against:
         yield from ("", *lines(report.against), "")
         yield from (f"Difference: {difference}" for difference in report.differences)
-        if not report.differences and report.layers:
-            yield "The two checkpoints' QK-norm weights agree, to within rounding."
+        if not report.differences:
+            yield "The two checkpoints agree, to within rounding."
+        if report.not_compared:
+            yield f"Not compared, since not both give it: {', '.join(report.not_compared)}"
 
 
 def _table(report: Inspection) -> Iterator[str]:

@@ -3,16 +3,15 @@
 import errno
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
+from urllib.parse import unquote
 
-from ..._util.extras import require
 from ..._util.texts import MAX_JSON_BYTES, parse_json, refuse_lfs_pointer
 from ..._util.values import file_path
+from .hub import Hub, cached_copy
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?", re.ASCII)
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@((?:refs/\w+/)?[^/]+))?(?:/(.*))?", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".gguf", ".json", ".bin", ".pt", ".pth")
 
 
@@ -32,26 +31,32 @@ def json_in(store: Store, name: str) -> dict[str, Any]:
     return parse_json(data, store.label(name))
 
 
-def locate(argument: str, source: object) -> tuple[Store, str | None]:
-    """The folder that `source` means, and the file in it if it names one."""
+def locate(argument: str, source: object) -> tuple[Store, str | None, str | None]:
+    """The folder that `source` means, the file in it if it names one, and any note on it."""
     path = file_path(argument, source).expanduser()
     if source == "":
         raise ValueError(f"{argument} is empty, but must name a checkpoint")
     if path.is_dir():
-        return Folder(path), None
+        return Folder(path), None, None
     if path.is_file():
-        return Folder(path.parent), path.name
+        return Folder(path.parent), path.name, None
     if path.exists():
         raise ValueError(f"{path} is a pipe or a device, but must be a file or a folder")
     # A slip in a local path should not be sent to the hub.
     hub = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
     if not hub or Path(path.parts[0]).exists() or hub[1].endswith(_FILE_SUFFIXES):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(source))
-    repository, revision, inside = hub[1], hub[2] or "main", (hub[3] or "").strip("/")
-    if inside.endswith(_FILE_SUFFIXES):
-        folder, _, name = inside.rpartition("/")
-        return Hub(repository, revision, folder), name
-    return Hub(repository, revision, inside), None
+    repository, revision, folder = hub[1], unquote(hub[2] or "main"), (hub[3] or "").strip("/")
+    name = None
+    if folder.endswith(_FILE_SUFFIXES):
+        folder, _, name = folder.rpartition("/")
+    try:
+        return Hub(repository, revision, folder), name, None
+    except ConnectionError as error:
+        copy = cached_copy(repository, revision)
+        if copy is None or not (copy / folder).is_dir():
+            raise
+        return Folder(copy / folder), name, f"read from the copy in {copy}, since {error}"
 
 
 class Folder:
@@ -71,59 +76,3 @@ class Folder:
 
     def names(self) -> list[str]:
         return sorted(os.listdir(self.path))
-
-
-class Hub:
-    """Nothing is cached: the pieces come by HTTP range requests."""
-
-    def __init__(self, repository: str, revision: str, folder: str) -> None:
-        # A shared instance would answer from the listings of earlier calls.
-        self.files = require("huggingface_hub", "files").HfFileSystem(skip_instance_cache=True)
-        self.repository, self.revision, self.folder = repository, revision, folder
-        self.root = f"{repository}@{revision}/{folder}".rstrip("/")
-        with self._one_line_errors():
-            self.paths = self.files.ls(self.root, detail=False)
-
-    def label(self, name: str) -> str:
-        return "/".join(filter(None, (self.repository, self.folder, name)))
-
-    def size(self, name: str) -> int | None:
-        with self._one_line_errors(), suppress(FileNotFoundError):
-            if (entry := self.files.info(f"{self.root}/{name}"))["type"] == "file":
-                return entry["size"]
-        return None
-
-    def read(self, name: str, start: int, length: int) -> bytes:
-        path = f"{self.root}/{name}"
-        with self._one_line_errors():  # the default cache would read megabytes ahead
-            data = self.files.cat_file(path, start, start + length, cache_type="none")
-        if len(data) > length:
-            raise ValueError(f"the server cannot send a part of {self.label(name)}: download it")
-        return data
-
-    def names(self) -> list[str]:
-        return sorted(path.rpartition("/")[2] for path in self.paths)
-
-    @contextmanager
-    def _one_line_errors(self) -> Iterator[None]:
-        errors, name = require("huggingface_hub.errors", "files"), self.label("")
-        try:
-            yield
-        except (errors.HTTPError, errors.EntryNotFoundError, OSError) as error:
-            # HfFileSystem wraps what the hub says of a repository in a FileNotFoundError.
-            answer = error.__cause__ if isinstance(error, FileNotFoundError) else error
-            if isinstance(answer, errors.GatedRepoError):
-                raise PermissionError(
-                    f"{name} is gated: accept its terms on the hub, then run `hf auth login`"
-                ) from None
-            if isinstance(answer, errors.RevisionNotFoundError):
-                raise FileNotFoundError(f"{name} has no revision {self.revision}") from None
-            if isinstance(error, (FileNotFoundError, errors.EntryNotFoundError)):
-                raise FileNotFoundError(
-                    f"{name} is neither on disk nor on the hub "
-                    "(if it is private, run `hf auth login`)"
-                ) from None
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise ConnectionError(
-                f"{name} is not on disk, and cannot be read from the hub: {cause}"
-            ) from None

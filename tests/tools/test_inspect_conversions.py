@@ -1,0 +1,248 @@
+"""inspect on what converters, wrappers and other libraries make of a model."""
+
+import numpy as np
+import pytest
+from checkpoints import NAME, YARN, D, kinds, plus, random_weights, write_folder, write_gguf
+
+import qknorm
+from qknorm._cli import main
+
+
+def constant(q, k, d=256):
+    return {(0, "q"): np.full(d, q), (0, "k"): np.full(d, k)}
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe", "qwen3_next"])
+def test_mlx_stores_the_hybrid_qwens_multipliers(tmp_path, model_type):
+    conv, config = "model.layers.1.linear_attn.conv1d.weight", {"model_type": model_type}
+    source = write_folder(
+        tmp_path / "a", constant(0.5, 0.25), tensors={conv: np.ones((8, 1, 4))}, **config
+    )
+    name, tensors = f"language_model.{NAME}", {f"language_model.{conv}": np.ones((8, 4, 1))}
+    converted = write_folder(tmp_path / "b", constant(1.5, 1.25), name, tensors, **config)
+    report = qknorm.inspect(converted, against=source)
+    assert report.layers[0].bound == report.against.layers[0].bound == 30
+    assert report.differences == ()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(prefix + NAME for prefix in ("_orig_mod.", "module.", "base_model.model.", "policy.")),
+        "module._orig_mod.base_model.model.model.language_model.layers.{}.self_attn.{}_norm.weight",
+        "model.layers.{}._checkpoint_wrapped_module._orig_mod.self_attn.{}_norm.weight",
+        "base_model.model.model.layers.{}.self_attn.{}_norm.modules_to_save.default.weight",
+    ],
+)
+def test_a_wrapper_hides_no_weight(tmp_path, name):
+    config = {"query_pre_attn_scalar": 256, "num_hidden_layers": 1}
+    report = qknorm.inspect(write_folder(tmp_path, constant(1, 2), name, **config))
+    assert report.layers[0].bound == 96 and report.warnings == report.notes == ()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "transformer_blocks.0.attn.norm_q.weight",  # diffusers
+        "transformer_blocks.0.attn.norm_added_k.weight",
+        "down_blocks.1.attentions.0.transformer_blocks.0.attn1.norm_q.weight",
+        "double_blocks.0.img_attn.norm.query_norm.scale",  # Flux's own
+        "joint_blocks.0.x_block.attn.ln_k.weight",  # SD3's own
+        "layers.0.attn.q_norm.scale",  # torchtune
+        "layer_0.attn._key_norm.scale",  # gemma
+        "transformer.blocks.0.attn.q_ln.weight",  # MPT
+        "encoder.layer.0.attention.self.layer_norm_q.weight",  # Jina
+        "k_norm.weight",
+    ],
+)
+def test_other_libraries_names_are_compared(tmp_path, name):
+    a, b = (
+        write_folder(tmp_path / str(x), {}, tensors={name: np.full(D, x)}, model_type=None)
+        for x in (1.25, 2.25)
+    )
+    assert [found.kind for found in qknorm.inspect(a, against=b).differences] == ["plus_one"]
+    assert main(["inspect", str(a), "--against", str(b)]) == 1
+    assert main(["inspect", str(a), "--against", str(a)]) == 0
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["transformer_blocks.{}.attn.norm_added_{}.weight", "single_blocks.{}.attn.norm_{}.weight"],
+)
+def test_a_stack_that_the_table_leaves_out_is_still_compared(tmp_path, name):
+    def write(folder, value):
+        main_name, other = "transformer_blocks.{}.attn.norm_{}.weight", {name.format(1, "k"): value}
+        return write_folder(tmp_path / folder, random_weights(), main_name, other, model_type=None)
+
+    report = qknorm.inspect(write("a", np.ones(D)), against=write("b", np.full(D, 3)))
+    assert kinds(report.differences) == [("values", (1,))]
+    assert f"under {name.format('*', '*')}, the k" in report.differences[0].message
+
+
+def test_comparing_nothing_is_an_error(tmp_path, capsys):
+    names = [f"layers.0.{x}.weight" for x in ("input_layernorm", "block_norm", "q_a_layernorm")]
+    folder = write_folder(tmp_path, {}, tensors=dict.fromkeys(names, np.ones(D)))
+    assert main(["inspect", str(folder), "--against", str(folder)]) == 2
+    assert "nothing was compared" in capsys.readouterr().err
+
+
+def test_a_draft_head_is_no_layer(tmp_path):
+    draft = {f"mtp.layers.0.self_attn.{side}_norm.weight": np.ones(256) for side in "qk"}
+    config = {"model_type": "qwen3_5", "num_hidden_layers": 1}
+    source = write_folder(tmp_path, constant(0.5, 0.25), tensors=draft, **config)
+    weights = constant(1.5, 1.25) | {(1, side): np.full(256, 2) for side in "qk"}
+    converted = write_gguf(tmp_path / "a.gguf", weights, "qwen35", 2, {"nextn_predict_layers": 1})
+    report = qknorm.inspect(converted, against=source)
+    assert [layer.bound for layer in report.layers] == [30] and report.differences == ()
+    assert "Left out the draft head" in str(report)
+
+
+def test_glm_numbers_its_draft_head_as_a_layer_and_mlx_drops_it(tmp_path):
+    config = {"model_type": "glm4_moe", "use_qk_norm": True, "num_nextn_predict_layers": 1}
+    source = write_folder(tmp_path / "a", random_weights(3), **config)
+    report = qknorm.inspect(source, against=write_folder(tmp_path, random_weights(2), **config))
+    assert len(report.layers) == 2 and report.differences == ()
+
+
+def test_a_key_weight_that_is_never_used_may_be_dropped(tmp_path):
+    config = {"model_type": "gemma3n", "num_kv_shared_layers": 1, "layer_types": [FULL] * 2}
+    weights = random_weights()
+    source = write_folder(tmp_path / "a", weights, **config)
+    del weights[1, "k"]
+    converted = write_folder(tmp_path / "b", weights, **config)
+    assert qknorm.inspect(source, against=converted).differences == ()
+
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+LOCAL_FIRST = {"layer_types": [SLIDING, FULL] * 2, "sliding_window": 8}
+PATTERN = {"attention.sliding_window": 8, "attention.sliding_window_pattern": [True, False] * 2}
+GEMMA = LOCAL_FIRST | {"num_kv_shared_layers": 2}, PATTERN | {"attention.shared_kv_layers": 2}
+GGUF_YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 8.0}
+GGUF_YARN |= {"rope.scaling.original_context_length": 64}
+LINEAR = {"rope_type": "linear", "factor": 8}
+GGUF_LINEAR = {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "original_max_position_embeddings": 64}
+LLAMA3 |= {"low_freq_factor": 1, "high_freq_factor": 4}
+# Of a base of 1e6, one wavelength is under 64 / 4, and the next, 35.33, is under 64.
+LLAMA3_DIVISORS = [1, 1 / np.interp(64 / 35.3330, [1, 4], [1 / 8, 1]), *[8] * 6]
+# The GGUF name, the model_type, its settings, the converter's keys, and its rope_freqs.
+CONVERSIONS = [
+    (
+        "gemma3",
+        "gemma3",
+        {"rope_scaling": LINEAR},
+        GGUF_LINEAR | {"attention.sliding_window": 8},
+        0,
+    ),
+    ("gemma-embedding", "gemma3_text", LOCAL_FIRST, PATTERN, 0),
+    ("gemma3n", "gemma3n", *GEMMA, 0),
+    ("gemma4", "gemma4", *GEMMA, [1, 1, *[1e30] * 6]),
+    ("qwen3", "qwen3", {"rope_scaling": YARN}, GGUF_YARN, 0),
+    ("qwen3moe", "qwen3_moe", {}, {}, 0),
+    (
+        "qwen3vl",
+        "qwen3_vl",
+        {"rope_scaling": {"rope_type": "default", "mrope_section": [4, 2, 2]}},
+        {},
+        0,
+    ),
+    ("qwen3vlmoe", "qwen3_vl_moe", {}, {}, 0),
+    ("qwen3next", "qwen3_next", {}, {"rope.dimension_count": 4}, 0),
+    ("qwen35", "qwen3_5", {"partial_rotary_factor": 0.5}, {"rope.dimension_count": 8}, 0),
+    ("qwen35moe", "qwen3_5_moe", {}, {"rope.dimension_count": 4}, 0),
+    ("olmo2", "olmo2", {}, {}, 0),
+    ("olmo2", "olmo3", LOCAL_FIRST | {"rope_scaling": YARN}, PATTERN | GGUF_YARN, 0),
+    ("olmoe", "olmoe", {}, {}, 0),
+    ("apertus", "apertus", {"rope_scaling": LLAMA3}, {}, LLAMA3_DIVISORS),
+    ("dots1", "dots1", {}, {}, 0),
+    ("exaone4", "exaone4", LOCAL_FIRST | {"rope_scaling": LLAMA3}, PATTERN, LLAMA3_DIVISORS),
+    ("glm4moe", "glm4_moe", {"use_qk_norm": True}, {"rope.dimension_count": 8}, 0),
+    ("lfm2", "lfm2", {}, {"attention.head_count_kv": [0, 2, 0, 2]}, 0),
+    ("minimax-m2", "minimax_m2", {"rotary_dim": 8}, {"rope.dimension_count": 8}, 0),
+]
+OFFSET = ("gemma3", "gemma3_text", "qwen3_next", "qwen3_5", "qwen3_5_moe")
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type", "config", "keys", "divisors"),
+    CONVERSIONS,
+    ids=[c[1] for c in CONVERSIONS],
+)
+def test_each_family_has_one_table_in_both_formats(
+    tmp_path, name, model_type, config, keys, divisors
+):
+    """The source's bounds are those that test_inspect.py holds against transformers' models."""
+    weights = random_weights(4)
+    if name.startswith(("qwen3next", "qwen35", "lfm2")):
+        weights = {key: x for key, x in weights.items() if key[0] % 2}
+    config = config | {"model_type": model_type, "num_hidden_layers": 4}
+    source = write_folder(tmp_path, weights, rope_theta=1e6, rms_norm_eps=1e-5, **config)
+    keys = keys | {"rope.freq_base": 1e6, "attention.layer_norm_rms_epsilon": 1e-5}
+    keys["context_length"] = 512
+    tensors = {"rope_freqs.weight": divisors} if divisors else {}
+    converted = write_gguf(
+        tmp_path / "a.gguf", plus(weights, model_type in OFFSET), name, 4, keys, tensors
+    )
+    report = qknorm.inspect(converted, against=source)
+    assert report.layers == report.against.layers and all(layer.bound for layer in report.layers)
+    assert report.warnings == report.notes == report.differences == report.not_compared == ()
+
+
+EVERY = (0, 1, 2, 3, 4, 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "keys", "expected", "words"),
+    [
+        ("qwen3", {}, {"rope.freq_base": 1e4}, ("rope_base", EVERY), "is 10,000 and 1,000,000"),
+        ("novel", {}, {"rope.freq_base": 1e4}, ("rope_base", ()), "rope_theta, or rope.freq_base"),
+        ("qwen3", {"rope_scaling": YARN}, {}, ("rope_scaling", EVERY), "none, and yarn (factor 8"),
+        (
+            "qwen3",
+            {"rope_scaling": YARN},
+            GGUF_YARN | {"rope.freq_base": 1e4},
+            ("rope_base", EVERY),
+            "",
+        ),
+        (
+            "qwen3",
+            {"rope_scaling": YARN | {"attention_factor": 1}},
+            GGUF_YARN,
+            ("rope_scaling", EVERY),
+            "attention_factor 1",
+        ),
+        ("apertus", {"rope_scaling": LLAMA3}, {}, ("rope_scaling", EVERY), "and llama3"),
+        ("gemma3", {"rope_scaling": LINEAR}, {}, ("rope_scaling", (5,)), "linear (factor 8)"),
+        ("gemma3", {"rope_local_base_freq": 5e4}, {}, ("rope_base", EVERY[:5]), "and 50,000"),
+        (
+            "gemma3",
+            {"layer_types": [SLIDING] * 6},
+            {"rope.freq_base": 1e4},
+            ("rope_base", ()),
+            "10,000 and 1,000,000",
+        ),
+        ("qwen3", {}, {"attention.layer_norm_rms_epsilon": 1e-5}, ("eps", ()), "1e-05 and 1e-06"),
+        (
+            "qwen35",
+            {},
+            {"rope.dimension_count": 8},
+            ("rotary_dim", EVERY),
+            "turns 8 and 4 channels",
+        ),
+    ],
+)
+def test_a_setting_that_a_conversion_lost_is_named(tmp_path, name, config, keys, expected, words):
+    model_type, weights = name.replace("35", "3_5"), random_weights(6)
+    config = config | {"model_type": model_type, "num_hidden_layers": 6, "rope_theta": 1e6}
+    source, keys = write_folder(tmp_path, weights, **config), {"rope.freq_base": 1e6} | keys
+    converted = write_gguf(tmp_path / "a.gguf", plus(weights, model_type in OFFSET), name, 6, keys)
+    report = qknorm.inspect(converted, against=source)
+    assert kinds(report.differences) == [expected] and words in report.differences[0].message
+
+
+def test_a_setting_that_one_file_does_not_give_is_said_not_to_be_compared(tmp_path):
+    source = write_folder(tmp_path, random_weights(), rope_theta=5e5, rms_norm_eps=1e-3)
+    converted = write_gguf(tmp_path / "a.gguf", plus(random_weights(), 1))
+    report = qknorm.inspect(source, against=converted)
+    assert report.differences == () and report.to_dict()["not_compared"] == ["eps", "rope_base"]
+    assert "Not compared" in str(report)
