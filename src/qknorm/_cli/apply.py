@@ -11,7 +11,7 @@ from .._op import qk_norm
 from .._spec.presets import PRESET_NAMES, preset
 from .._spec.settings import Array, LayerConfig, Norm, Rope
 from .._tools.arrays import SUFFIXES, read_arrays, update_arrays, write_arrays
-from .._tools.files import check_destination
+from .._util.files import check_destination
 from .layers import chosen_layer
 from .terminal import say
 

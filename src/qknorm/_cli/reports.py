@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .._tools.files import check_destination, replacing
 from .._util.extras import require
+from .._util.files import check_destination, replacing
 
 STDOUT = Path("-")
 

@@ -17,8 +17,8 @@ import numpy as np
 from .._spec.settings import Array
 from .._util.dtypes import numpy_dtype
 from .._util.extras import require
+from .._util.files import check_destination, replacing
 from .._util.texts import LFS_POINTER, refuse_lfs_pointer
-from .files import check_destination, replacing
 
 SUFFIXES = (".npz", ".safetensors")
 _MAX_DEFLATION = 1040  # the most that deflate can shrink anything

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..._spec.settings import Array, LayerConfig, Norm, Rope
+from ..._util.files import check_destination, replacing
 from ..._util.texts import parse_json, read_json
 from ..arrays import read_arrays, read_metadata, write_arrays
-from ..files import check_destination, replacing
 from .probe import Probe, make_probe
 
 FORMAT = {"format": "qknorm-probe", "version": 1}

@@ -4,8 +4,8 @@ import json
 import mmap
 from pathlib import Path
 
+from ..._util.files import check_destination
 from ..._util.texts import parse_json
-from ..files import check_destination
 from .records import FORMAT, Record, as_json
 
 _START = json.dumps(FORMAT)[:-1].encode()

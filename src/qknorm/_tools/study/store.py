@@ -6,9 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..._util.files import replacing
 from ..._util.texts import read_json
 from ..._util.values import number
-from ..files import replacing
 from .corpus import Corpus
 from .recipe import Recipe, Trial
 
