@@ -35,7 +35,7 @@ _LOADED_ON_USE = {
     "check": "._tools.check",
     "inspect": "._tools.inspect",
     "load_config": "._layers.config",
-    "monitor": "._tools.monitor",
+    "monitor": "._monitor",
     "patch": "._patch",
     "study": "._tools.study",
     "unpatch": "._patch",
@@ -45,10 +45,10 @@ if TYPE_CHECKING:
     from . import flax as flax
     from . import torch as torch
     from ._layers.config import load_config
+    from ._monitor import monitor
     from ._patch import patch, unpatch
     from ._tools.check import check
     from ._tools.inspect import inspect
-    from ._tools.monitor import monitor
     from ._tools.study import study
 else:
 

@@ -13,6 +13,7 @@ from datetime import timedelta
 from functools import cache, partial
 from pathlib import Path
 
+import monitor_on_ranks
 import numpy as np
 import pytest
 import torch
@@ -251,6 +252,10 @@ def checkpoints_are_saved():
     for spread in (tensor_parallel, fully_shard):
         block = spread(randomised(qknorm.torch.Block(CONFIG)))
         checkpoint.save(block.state_dict(), checkpoint_id=Path(sys.argv[1], spread.__name__))
+
+
+for name, check in monitor_on_ranks.CHECKS.items():
+    CHECKS[2][f"monitor_{name}"] = lambda check=check: check(mesh())
 
 
 if __name__ == "__main__":

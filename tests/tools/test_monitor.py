@@ -16,10 +16,11 @@ from processes import linux_only, run_python
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from watched_models import assert_figures, one_record, whole_matrix
 
 import qknorm
 from qknorm import LayerConfig, Rope
-from qknorm._tools.monitor import measure
+from qknorm._monitor import measure
 from qknorm.torch import Attention, Block, QKNorm
 
 pytestmark = pytest.mark.filterwarnings("error:qknorm.monitor")
@@ -201,6 +202,27 @@ def test_qknorm_before_unknown_attention_goes_by_its_config_and_says_so():
         close(measured(model, x), expected(model, x, CAUSAL & (BEHIND < 9), model.norm))
 
 
+def test_two_streams_with_a_norm_each_have_the_figures_of_their_joint_attention():
+    class Joint(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norms = nn.ModuleList(QKNorm(CONFIG) for _ in range(2))
+
+        def heads(self, *streams):
+            pairs = zip(self.norms, streams, strict=True)
+            normed = [norm(x, x[:, :, :2], POSITIONS[: x.shape[1]]) for norm, x in pairs]
+            return [torch.cat(side, 1).transpose(1, 2) for side in zip(*normed, strict=True)]
+
+        def forward(self, *streams):
+            q, k = self.heads(*streams)
+            return scaled_dot_product_attention(q, k, k, scale=1.0, enable_gqa=True)
+
+    model, streams = randomised(Joint()), (torch.randn(2, 3, 4, 8), torch.randn(2, 5, 4, 8))
+    q, k = model.heads(*streams)
+    figures = whole_matrix(q / CONFIG.query_scale, k, scale=CONFIG.query_scale)
+    assert_figures(one_record(model, *streams), {"Joint": figures})
+
+
 def test_no_tensor_is_near_the_size_of_one_heads_matrix():
     largest = []
 
@@ -331,6 +353,14 @@ def test_copies_of_a_monitored_model_are_not_monitored(tmp_path):
     assert m.step == 1
 
 
+def test_what_was_pickled_with_the_last_release_still_opens():
+    assert pickle.loads(b"cqknorm._tools.monitor.passes\n_Hook\n)R.")(nn.Identity()) is None
+    record = one_record(Stack(), short())
+    stored = pickle.dumps(record, 2).replace(b"qknorm._monitor.", b"qknorm._tools.monitor.")
+    assert stored.count(b"qknorm._tools.monitor.records") == 2
+    assert_figures(pickle.loads(stored), record.layers)
+
+
 def test_a_monitor_that_saw_nothing_says_why():
     model = Stack()
     with pytest.warns(RuntimeWarning, match="not model.forward"), qknorm.monitor(model):
@@ -344,7 +374,8 @@ def test_a_monitor_that_saw_nothing_says_why():
     ("options", "error", "message"),
     [
         ({"model": "gpt2"}, TypeError, "model must be a torch.nn.Module, but got str"),
-        ({"model": nn.Linear(1, 1)}, ValueError, "no attention that can be watched"),
+        ({"optimizer": "adam"}, TypeError, "optimizer must be a torch.optim.Optimizer or None"),
+        ({"group": 2}, TypeError, "group must be a torch.distributed.ProcessGroup"),
         ({"model": nn.ModuleList([Block(CONFIG)])}, TypeError, "the module that each step calls"),
         ({"every": 0}, ValueError, "every must be at least 1"),
         ({"threshold": float("nan")}, ValueError, "threshold must be finite"),

@@ -1,6 +1,7 @@
 """The monitor on transformers' models, against the matrices of their own eager attention."""
 
 import json
+import re
 import sys
 import this
 from codecs import decode
@@ -32,10 +33,18 @@ SIZES = {
 }
 GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
 WINDOWED = GROUPED | {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+SHARED_KEYS = {
+    "layer_types": ["full_attention"] * 2,
+    "num_kv_shared_layers": 1,
+    "global_head_dim": 8,
+    "vocab_size_per_layer_input": 64,
+    "hidden_size_per_layer_input": 4,
+}
 FAMILIES = {
     "gemma3_text": WINDOWED | {"query_pre_attn_scalar": 5},
     "gemma2": WINDOWED | {"query_pre_attn_scalar": 5, "attn_logit_softcapping": 2.0},
     "gpt_oss": WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 1},
+    "gemma4_text": GROUPED | SHARED_KEYS,
     "qwen3": GROUPED,
     "llama": GROUPED,
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
@@ -145,6 +154,34 @@ def test_the_empty_slots_of_a_static_cache_are_left_out():
     check(model, expected(small("llama"), input_ids=IDS), input_ids=IDS, past_key_values=cache)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma4_text"])
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize(
+    ("static", "past", "real"),
+    [(True, 0, 2), (True, 12, 2), (False, 2, 2), (False, 12, 1), (False, 3, 0), (True, 3, 0)],
+)
+@torch.no_grad()
+def test_padded_queries_are_left_out_when_keys_outnumber_them(
+    family, attention, static, past, real
+):
+    """After `past` tokens come four, of which `real` are real."""
+    model, mask = small(family, attention), (torch.arange(past + 4) < past + real)[None]
+    model.embed_tokens.weight[0] = 0  # as a padding token's often is
+    new = mask & (torch.arange(past + 4) >= past)
+    for padding in (0, 9):
+        ids = IDS[:1, : past + 4].where(mask, padding)
+        cache = transformers.DynamicCache(config=model.config)
+        cache = transformers.StaticCache(model.config, max_cache_len=20) if static else cache
+        if past:
+            model(ids[:, :past], past_key_values=cache)
+        inputs = {"input_ids": ids[:, past:], "attention_mask": mask, "past_key_values": cache}
+        if real:
+            check(model, expected(small(family), new, input_ids=ids, attention_mask=mask), **inputs)
+        else:
+            with pytest.warns(RuntimeWarning, match="no attention"), qknorm.monitor(model):
+                model(**inputs)
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attentions_block_mask_is_honoured():
     inputs = {"input_ids": IDS, "attention_mask": REAL}
@@ -186,6 +223,14 @@ def test_unknown_attention_is_left_out_with_a_warning(monkeypatch):
     with pytest.warns(RuntimeWarning, match="'mine' attention"), qknorm.monitor(model) as m:
         model(IDS)
     assert not m.records
+
+
+def test_unknown_attention_that_calls_pytorchs_is_seen(monkeypatch):
+    model, sdpa = small("llama"), AttentionInterface._global_mapping["sdpa"]
+    figures = expected(model, input_ids=IDS)
+    monkeypatch.setitem(AttentionInterface._global_mapping, "mine", sdpa)
+    model.config._attn_implementation_internal = "mine"
+    check(model, figures, input_ids=IDS)
 
 
 def test_each_pass_of_generate_is_a_step_even_through_a_wrapper():
@@ -279,3 +324,28 @@ def test_the_command_names_what_is_wrong_with_its_input(saved, tmp_path, capsys,
         (tmp_path / command[-1]).write_text("\n")
     assert main(command) == 2
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("file", "edit"),
+    [
+        ("config", lambda data: data | {"hidden_size": "wide"}),
+        ("config", lambda data: data | {"hidden_activation": "none such"}),
+        ("config", lambda data: data | {"num_attention_heads": 0}),
+        ("config", lambda data: data | {"dtype": "float7"}),
+        ("config", lambda data: data | {"intermediate_size": 8}),
+        ("config", lambda data: [data]),
+        ("tokenizer", lambda data: {}),
+        ("tokenizer", lambda data: data | {"model": {"type": "none such"}}),
+        ("tokenizer", lambda data: data | {"model": data["model"] | {"vocab": {"a": 1}}}),
+    ],
+)
+def test_a_file_that_transformers_rejects_gets_one_line(saved, tmp_path, capsys, file, edit):
+    path = tmp_path / "model" / f"{file}.json"
+    path.write_text(json.dumps(edit(json.loads(path.read_text()))))
+    capsys.readouterr()
+    assert main(saved[1]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("qknorm monitor: error: ") and re.search(
+        "model (cannot|does not fit)", line
+    )

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 from rich.text import Text
 
-from .._tools.monitor import THRESHOLD, plot, reading
-from .._tools.monitor.records import Record, as_json
+from .._monitor import THRESHOLD
+from .._monitor.records import Record, as_json
+from .._tools.monitor import plot, reading
 from .._util.values import count, number
 from . import reports, terminal
 from .terminal import printable, say, with_progress

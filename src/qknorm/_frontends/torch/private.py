@@ -32,6 +32,8 @@ PATHS = {
     "wait_tensor": "torch.distributed._functional_collectives:wait_tensor",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "current_function_mode": "torch.overrides:_get_current_function_mode",
+    "pop_mode": "torch.overrides:_pop_mode_temporarily",
     "top_saved_tensor_hooks": "torch._C:_autograd._top_saved_tensors_default_hooks",
     "pop_saved_tensor_hooks": "torch._C:_autograd._pop_saved_tensors_default_hooks",
     "push_saved_tensor_hooks": "torch._C:_autograd._push_saved_tensors_default_hooks",

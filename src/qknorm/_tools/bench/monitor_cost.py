@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from ..._monitor import monitor
 from ..._util.extras import require
-from ..monitor import monitor
 from ..study.recipe import Recipe
 from ..study.training import ByteModel
 from ..timing import interleaved, one_call

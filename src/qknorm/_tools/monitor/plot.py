@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from ..._monitor.records import Record
 from ..._util.extras import require
-from .records import Record
 
 TITLES = {
     "max_logit": "largest logit",

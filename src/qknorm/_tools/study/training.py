@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from ..._monitor import monitor
+from ..._monitor.records import finite_or_none
 from ...torch import Block
 from ...torch._norms import RMSNorm
-from ..monitor import monitor
-from ..monitor.records import finite_or_none
 from .corpus import Corpus
 from .recipe import Recipe, Trial
 

@@ -31,11 +31,5 @@ def by_matrix(q: Tensor, k: Tensor, mask: Tensor) -> tuple[Seen, tuple[Tensor, .
     return lambda rows: ~(mask[:, :, rows] <= _MASKED), (mask,)
 
 
-def without_padding(q: Tensor, k: Tensor, seen: Seen) -> Seen:
-    """In self-attention without earlier keys, a query that is hidden from itself is padding."""
-
-    def unpadded(rows: slice) -> Tensor:
-        part = seen(rows)
-        return part & part.diagonal(rows.start, 2, 3)[..., None]
-
-    return unpadded if q.shape[2] == k.shape[2] else seen
+def both(one: Seen, other: Seen) -> Seen:
+    return lambda rows: one(rows) & other(rows)

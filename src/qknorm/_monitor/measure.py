@@ -1,13 +1,14 @@
 """The figures of one attention call, from a few rows of its logits at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from ..._frontends.torch.private import disable_current_modes
 from .records import Heads
 
 Seen = Callable[[slice], Tensor]
@@ -35,32 +36,35 @@ class AttentionCall:
 class Totals(NamedTuple):
     """Each is `[H]`. All but the first are sums, so that calls can be pooled."""
 
-    max_logit: Tensor
-    entropy: Tensor
-    q_squares: Tensor
-    queries: Tensor
-    k_squares: Tensor
-    keys: Tensor
+    max_logit: NDArray[np.float64]
+    entropy: NDArray[np.float64]
+    q_squares: NDArray[np.float64]
+    queries: NDArray[np.float64]
+    k_squares: NDArray[np.float64]
+    keys: NDArray[np.float64]
 
     def pooled(self, other: "Totals") -> "Totals":
         sums = (a + b for a, b in zip(self[1:], other[1:], strict=True))
-        return Totals(torch.maximum(self.max_logit, other.max_logit), *sums)
+        return Totals(np.maximum(self.max_logit, other.max_logit), *sums)
 
+    @np.errstate(invalid="ignore")  # a mask may hide everything from one head
     def heads(self) -> Heads:
-        q_rms, k_rms = (self.q_squares / self.queries).sqrt(), (self.k_squares / self.keys).sqrt()
-        figures = self.max_logit, self.entropy / self.queries, q_rms, k_rms
-        return Heads(*(figure.numpy() for figure in figures))
+        q_rms, k_rms = np.sqrt(self.q_squares / self.queries), np.sqrt(self.k_squares / self.keys)
+        return Heads(self.max_logit, self.entropy / self.queries, q_rms, k_rms)
 
 
 def measure(call: AttentionCall) -> Totals | None:
     """None if no query sees a key."""
     if not call.q.numel() or not call.k.numel():
         return None
-    # Selective checkpointing replays saved products in order, and must not be handed ours.
-    with disable_current_modes(), torch.no_grad():
-        with torch.autocast(call.q.device.type, enabled=False):
-            totals = _totals(call)
-        return totals if totals.queries.any() else None
+    with torch.autocast(call.q.device.type, enabled=False):
+        totals = _totals(call)
+    return totals if totals.queries.any() else None
+
+
+def in_chunks(tokens: int, rows_at_once: int = _MAX_ROWS) -> Iterator[slice]:
+    for start in range(0, tokens, rows_at_once):
+        yield slice(start, min(start + rows_at_once, tokens))
 
 
 def _totals(call: AttentionCall) -> Totals:
@@ -75,8 +79,7 @@ def _totals(call: AttentionCall) -> Totals:
     entropy = torch.zeros_like(largest)
     counted = torch.zeros_like(largest, dtype=torch.bool)
     used = counted.new_zeros((batch, heads, slots))
-    for start in range(0, tokens, rows_at_once):
-        rows = slice(start, min(start + rows_at_once, tokens))
+    for rows in in_chunks(tokens, rows_at_once):
         seen = call.seen(rows)
         seen_by_any = seen.any(2)
         if not len(found := seen_by_any.flatten(0, 1).any(0).nonzero()):
@@ -104,7 +107,7 @@ def _totals(call: AttentionCall) -> Totals:
     k_squares = k.square().mean(-1).repeat_interleave(heads // kv_heads, 1)
     terms = entropy.where(counted, 0), q_squares.where(counted, 0), counted
     sums = (x.sum((0, 2)) for x in (*terms, k_squares.where(used, 0), used))
-    return Totals(*(x.cpu().double() for x in (largest.amax((0, 2)), *sums)))
+    return Totals(*(x.cpu().double().numpy() for x in (largest.amax((0, 2)), *sums)))
 
 
 def _entropy(logits: Tensor) -> Tensor:

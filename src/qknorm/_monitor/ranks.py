@@ -1,0 +1,89 @@
+"""Many ranks: which heads this one holds, and the tally of them all."""
+
+import functools
+import itertools
+import sys
+from typing import Any, TypeAlias
+
+from torch import distributed, nn
+
+from .._util.values import type_name
+from .modules import callers
+from .tally import Tally
+
+Group: TypeAlias = "distributed.ProcessGroup"
+
+
+def check_group(group: object) -> None:
+    if group is not None and not isinstance(group, distributed.ProcessGroup):
+        raise TypeError(
+            "group must be a torch.distributed.ProcessGroup that this rank is in, such as "
+            f"torch.distributed.group.WORLD, or None, but got {type_name(group)}"
+        )
+
+
+def is_first(group: "Group | None") -> bool:
+    return group is None or distributed.get_rank(group) == 0
+
+
+def gathered(tally: Tally, group: "Group | None") -> Tally:
+    """The ranks may have run different layers, so they exchange whole tallies."""
+    if group is None:
+        return tally
+    tallies: list[Any] = [None] * distributed.get_world_size(group)
+    distributed.all_gather_object(tallies, tally, group)
+    return functools.reduce(Tally.merge, tallies)
+
+
+def is_dtensor(x: object) -> bool:
+    loaded = sys.modules.get("torch.distributed.tensor")
+    return loaded is not None and isinstance(x, loaded.DTensor)
+
+
+def local_part(x: Any) -> Any:
+    return x.detach().to_local() if is_dtensor(x) else x
+
+
+def shard_of_dtensors(q: Any, k: Any, mask: Any) -> int | None:
+    """Which heads this rank holds of `[..., H, T, d]`. None unless they have all that they need."""
+    if k.placements != q.placements:
+        return None
+    if mask is not None:
+        sizes = zip(local_part(mask).shape[::-1], local_part(q).shape[::-1], strict=False)
+        if any(own not in (1, wanted) for own, wanted in list(sizes)[1:]):
+            return None
+    shard, mesh = 0, q.device_mesh
+    for axis, placement in enumerate(q.placements):
+        if placement.is_partial() or any(placement.is_shard(q.ndim - i) for i in (1, 2)):
+            return None
+        if q.ndim > 3 and placement.is_shard(q.ndim - 3):
+            shard = shard * mesh.size(axis) + mesh.get_local_rank(axis)
+    return shard
+
+
+def shard_by_weights(heads: int, head_dim: int, value_dim: int) -> int:
+    """Which of its layer's heads the running attention has, if they are plain tensors.
+
+    They are a shard if one of its projections is split into pieces of just their width.
+    """
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return 0
+    layer = next((m for m in callers(nn.Module) if any(w.ndim == 2 for w in m.parameters())), None)
+    if layer is None:
+        return 0
+    # By axis of a weight: the rows that make q, and the columns that take the output.
+    widths = {0: heads * head_dim, 1: heads * value_dim}
+    if any(_is_fully_sharded(m) for m in layer.modules() if m is not layer):
+        del widths[0]  # such a module's rows are split except while it runs
+    weights: list[Any] = [w for w in layer.parameters() if w.ndim == 2 and is_dtensor(w)]
+    for weight, (axis, width) in itertools.product(weights, widths.items()):
+        for mesh_axis, placement in enumerate(weight.placements):
+            ranks = weight.device_mesh.size(mesh_axis)
+            if placement.is_shard(axis) and ranks > 1 and weight.shape[axis] == width * ranks:
+                return weight.device_mesh.get_local_rank(mesh_axis)
+    return 0
+
+
+def _is_fully_sharded(module: nn.Module) -> bool:
+    loaded = sys.modules.get("torch.distributed.fsdp")
+    return loaded is not None and isinstance(module, loaded.FSDPModule)

@@ -1,0 +1,138 @@
+"""PyTorch's own two attention functions, each call of them as an `AttentionCall`."""
+
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad
+
+from .masks import both, by_matrix, by_order
+from .measure import AttentionCall, Seen
+from .padding import without_padding
+
+
+class Sdpa(NamedTuple):
+    """The arguments of `scaled_dot_product_attention`."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+
+    def sequences(self) -> Iterator["Sdpa"]:
+        """Nested tensors, one sequence at a time."""
+        if not self.query.is_nested:
+            yield self
+            return
+        for q, k, v in zip(*(x.detach().unbind() for x in self[:3]), strict=True):
+            yield self._replace(query=q[None], key=k[None], value=v[None])
+
+    def call(self, has_heads: bool, is_self: bool | None, scale_in_q: float) -> AttentionCall:
+        """Three axes are `[H, T, d]` if `has_heads`. `is_self` is None where it is not known."""
+        leading = torch.broadcast_shapes(self.query.shape[:-3], self.key.shape[:-3])
+        one_head = max(self.query.ndim, self.key.ndim) == 3 and not (has_heads or self.enable_gqa)
+
+        def batched(x: Tensor) -> Tensor:
+            """`[B, H, T, d]`, or the like for a mask."""
+            if x.ndim == 3 and one_head:
+                return x[:, None]
+            x = x[(None,) * (4 - x.ndim)]
+            return x.expand(*leading, -1, -1, -1).flatten(0, -4) if len(leading) > 1 else x
+
+        q, k, mask = batched(self.query), batched(self.key), self.attn_mask
+        q = q.expand(-1, max(q.shape[1], k.shape[1]), -1, -1)
+        seen = by_order(q, k, self.is_causal)
+        biases: tuple[Tensor, ...] = ()
+        if (first := _first_of_causal_bias(mask)) is not None:
+            seen = by_order(q, k, causal=True, first=first)
+        elif mask is not None:
+            masked, biases = by_matrix(q, k, batched(mask))
+            seen = both(seen, masked) if self.is_causal else masked
+            # With more keys than queries, only a row for each query can show which are its own.
+            aligned = q.shape[2] == k.shape[2] or mask.shape[-2:-1] == q.shape[2:3]
+            if is_self is not False:
+                seen = without_padding(q, k, seen, bool(is_self) and aligned)
+        scale = q.shape[-1] ** -0.5 if self.scale is None else self.scale
+        return AttentionCall(q, k, seen, scale, scale_in_q, biases=biases)
+
+
+def _first_of_causal_bias(mask: Any) -> int | None:
+    """`causal_lower_right` and its twin make a tensor that holds no values."""
+    bias = sys.modules.get("torch.nn.attention.bias")
+    if bias is None or not isinstance(mask, bias.CausalBias):
+        return None
+    is_lower = mask.variant == bias.CausalVariant.LOWER_RIGHT
+    return mask.seq_len_kv - mask.seq_len_q if is_lower else 0
+
+
+class Projections:
+    """The latest run of linear layers on one input. In self-attention it makes q, k and v."""
+
+    def __init__(self) -> None:
+        self._input: weakref.ref[Tensor] | None = None
+        self._widths: list[int] = []
+
+    def after_linear(self, x: Tensor, output: Tensor) -> None:
+        if self._input is None or self._input() is not x:
+            self._input, self._widths = weakref.ref(x), []
+        self._widths.append(output.size(-1))
+
+    def made(self, sdpa: Sdpa) -> bool:
+        width = sum(x.size(-1) * (x.size(-3) if x.ndim > 3 else 1) for x in sdpa[:3])
+        return len(self._widths) >= 3 or sum(self._widths) >= width
+
+
+def multi_head_call(given: dict[str, Any]) -> AttentionCall:
+    """`multi_head_attention_forward` projects q and k inside itself, so that is done again here."""
+    query, key, heads = given["query"], given["key"], given["num_heads"]
+    if given["use_separate_proj_weight"]:
+        weights = given["q_proj_weight"], given["k_proj_weight"]
+    else:
+        weights = given["in_proj_weight"].chunk(3)
+    biases = (None, None) if given["in_proj_bias"] is None else given["in_proj_bias"].chunk(3)
+
+    def projected(x: Tensor, side: int) -> Tensor:
+        x = x if x.ndim == 3 else x[:, None]  # [T, B, E]
+        # Detached, or autocast would keep a copy without a gradient for the model's next use.
+        return linear(x, weights[side].detach(), biases[side])
+
+    q, k = projected(query, 0), projected(key, 1)
+    batch, slots = q.shape[1], len(k)
+    if given["bias_k"] is not None:
+        k = torch.cat([k, given["bias_k"].expand(1, batch, -1)])
+    q, k = (x.unflatten(-1, (heads, -1)).permute(1, 2, 0, 3) for x in (q, k))
+    if given["static_k"] is not None:
+        k = given["static_k"].unflatten(0, (batch, heads))
+    if given["add_zero_attn"]:
+        k = pad(k, (0, 0, 0, 1))
+
+    seen, added = _multi_head_masks(q, k, given["attn_mask"], given["key_padding_mask"])
+    if added:
+        is_self = query.is_set_to(key) and slots == q.shape[2]
+        seen = without_padding(q, k, seen, is_self, 0 if is_self else None)
+    return AttentionCall(q, k, seen, q.shape[-1] ** -0.5, biases=added)
+
+
+def _multi_head_masks(
+    q: Tensor, k: Tensor, attn_mask: Tensor | None, key_padding_mask: Tensor | None
+) -> tuple[Seen, tuple[Tensor, ...]]:
+    """Here true hides a key. No mask covers the keys that the layer appends."""
+    masks = []
+    if attn_mask is not None:
+        masks.append(attn_mask.unflatten(0, q.shape[:2]) if attn_mask.ndim == 3 else attn_mask)
+    if key_padding_mask is not None:
+        masks.append(key_padding_mask[..., None, None, :])
+    seen = by_order(q, k, causal=False)
+    biases: tuple[Tensor, ...] = ()
+    for mask in masks:
+        additive = torch.where(mask, -torch.inf, 0.0) if mask.dtype == torch.bool else mask
+        masked, bias = by_matrix(q, k, pad(additive, (0, k.shape[2] - mask.shape[-1])))
+        seen, biases = both(seen, masked), biases + bias
+    return seen, biases
