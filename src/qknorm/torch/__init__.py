@@ -1,5 +1,7 @@
 """PyTorch modules."""
 
+from typing import TYPE_CHECKING, Any
+
 from .._util.extras import require
 
 require("torch", "torch")
@@ -9,4 +11,17 @@ from ._layers import Attention, Block  # noqa: E402
 from ._norm_of import norm_of  # noqa: E402
 from ._norms import QKNorm  # noqa: E402
 
+# `MonitorCallback` is public too. It is left out so that `import *` needs no transformers.
 __all__ = ["Attention", "Block", "QKNorm", "norm_of"]
+
+if TYPE_CHECKING:
+    from .._monitor.callback import MonitorCallback as MonitorCallback
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name != "MonitorCallback":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        require("transformers", "transformers")
+        from .._monitor.callback import MonitorCallback
+
+        return MonitorCallback
