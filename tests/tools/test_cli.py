@@ -57,7 +57,7 @@ def test_info_follows_the_project_file_and_the_environment():
     assert re.search(r"instruction set: +generic\b", text) and re.search(r"threads: +3\b", text)
 
 
-@pytest.mark.parametrize("command", ["apply", "check", "inspect", "monitor", "study"])
+@pytest.mark.parametrize("command", ["apply", "check", "inspect", "monitor", "plot", "study"])
 def test_no_help_line_gives_only_a_default(command, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "300")
     with pytest.raises(SystemExit):

@@ -51,6 +51,8 @@ def everything():
         "check --write-probe m/model.safetensors",
         "check port:stage --json port.py",
         "monitor m --text text --json text",
+        "plot symbolic.png --plot symbolic.png",
+        "plot text --plot symbolic.png",
         "monitor m --text text --json m/tokenizer.json",
         "study --text text --json text",
         "bench --json ck",

@@ -5,13 +5,13 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import apply, bench, check, demo, info, inspect, monitor, study
+from . import apply, bench, check, demo, info, inspect, monitor, plot, study
 from .outputs import refuse_overwrites
 from .terminal import printable
 
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (info, demo, apply, bench, check, inspect, monitor, study)
+    for module in (info, demo, apply, bench, check, inspect, monitor, plot, study)
 }
 
 
