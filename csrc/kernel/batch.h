@@ -2,7 +2,7 @@
 //
 // Both passes take one chunk of every head before the next chunk of any. So whatever depends on the
 // head size, such as where the rotated part ends and how much of the last vector counts, is worked
-// out once for a batch, and the weight and the angles stay in registers.
+// out once for a batch, and the weight and the angles stay in registers if the heads share them.
 //
 // Adding up a vector's lanes, the root and the division are a long wait for one head. With a head
 // in each lane, a batch waits once. A head's result does not depend on its place in a batch.
@@ -57,17 +57,22 @@ class Batch {
   __attribute__((noinline)) void measure(int64_t pairs) {
     const Variant variant(tile_.variant);
     const Strides step{grid_.head.x, grid_.head.dy};
+    const bool own_tables = !grid_.shares_tables();
     const auto add = [&](auto chunk, Rows<Real> rows, int64_t i, int64_t end) QKNORM_LAMBDA {
-      const ChunkMaths maths(Format{}, variant, chunk, rows);
-      do {
+      ChunkMaths maths(Format{}, variant, chunk, rows);
+      auto input = prefetcher<Variant>(chunk, grid_, rows.x, step.x, tile_.x_ahead);
+      while (true) {
+        if (Backward) input.next();
         const auto u = maths.u(rows.x);
         Terms<V> terms = maths.terms(u, Backward ? maths.g(rows.dy) : u);
         if (chunk.slot > 0) {
           each_sum(variant, [&](auto of) QKNORM_LAMBDA { of(terms) += of(sums_)[i]; });
         }
         each_sum(variant, [&](auto of) QKNORM_LAMBDA { of(sums_)[i] = of(terms); });
+        if (Variant::kDim || ++i == end) break;
         rows = rows + step;
-      } while (!Variant::kDim && ++i < end);
+        if (own_tables) maths.next_tables(rows, grid_.head);
+      }
     };
     sweep<Variant, Rotated>({tile_.dim, pairs, variant.is(kInterleaved)}, grid_, add);
   }
@@ -127,31 +132,40 @@ class Batch {
   __attribute__((noinline)) void write(const Grid<Real>& grid, int64_t first) const {
     const Variant variant(tile_.variant);
     const Strides step{grid.head.x, grid.head.dy, grid.head.out};
-    const int64_t x_ahead = tile_.x_ahead, dy_ahead = tile_.dy_ahead, distance = tile_.to_gradient;
-    // Heads that lie side by side are prefetched in the order of memory, not that of the sweep.
-    const bool in_order = !Variant::kDim && grid.shares_tables() &&
-                          step.x == tile_.dim * Format::kItemSize &&
-                          (!Backward || step.dy == step.x);
-    const bool stream = tile_.stream;
+    const int64_t ahead = Backward ? tile_.dy_ahead : tile_.x_ahead, distance = tile_.to_gradient;
+    const bool stream = tile_.stream, own_tables = !grid.shares_tables();
     char waiting[kMostBatchHeads][kCacheLine];
     const auto put = [&](auto chunk, Rows<Real> rows, int64_t i, int64_t end) QKNORM_LAMBDA {
-      constexpr int64_t bytes = decltype(chunk)::P::kSize * Format::kItemSize;
-      const int64_t share = chunk.slot * Format::kItemSize * (in_order ? grid.heads : 1);
-      Prefetcher<bytes> x(rows.x, x_ahead + share, in_order ? bytes : step.x);
-      Prefetcher<bytes> dy(rows.dy, dy_ahead + share, in_order ? bytes : step.dy);
+      auto input = prefetcher<Variant>(chunk, grid, Backward ? rows.dy : rows.x,
+                                       Backward ? step.dy : step.x, ahead);
       ChunkMaths maths(Format{}, variant, chunk, rows);
       i += first, end += first;
-      do {
+      while (true) {
         const Statistics<Real> s{r_[i], shift_[i], h_shift_[i], slope_[i], 0, 0};
-        x.next();
-        if (Backward) dy.next();
+        input.next();
         chunk.template write<Format>(rows.out, maths.template result<Backward, false>(rows, s),
                                      stream, waiting[i]);
+        if (Variant::kDim || ++i == end) break;
         rows = rows + step;
-      } while (!Variant::kDim && ++i < end);
+        if (!own_tables) continue;
+        if (Backward && (grid.head.weight | grid.head.bias)) maths.add_gradients(rows, distance);
+        maths.next_tables(rows, grid.head);
+      }
       if (Backward) maths.add_gradients(rows, distance);
     };
     sweep<Variant, Rotated>(tile_.channels(variant), grid, put);
+  }
+
+  // For a chunk's share of the rows that lie `ahead` of these. Going backward, each pass asks for
+  // one of the two inputs, which keeps the memory busy throughout.
+  template <class Variant, class Chunk>
+  QKNORM_INLINE auto prefetcher(Chunk chunk, const Grid<Real>& grid, const char* row, int64_t step,
+                                int64_t ahead) const {
+    constexpr int64_t bytes = Chunk::P::kSize * Format::kItemSize;
+    // Heads that lie side by side are prefetched in the order of memory, not that of the sweep.
+    const bool in_order = !Variant::kDim && step == tile_.dim * Format::kItemSize;
+    const int64_t share = chunk.slot * Format::kItemSize * (in_order ? grid.heads : 1);
+    return Prefetcher<bytes>(row, ahead + share, in_order ? bytes : step);
   }
 
   // Calls visit(chunk, rows, begin, end) for each chunk of each run of heads. A size that is
@@ -164,9 +178,8 @@ class Batch {
                                                          QKNORM_LAMBDA { visit(chunk, run...); });
       });
     } else {
-      const int64_t length = grid.shares_tables() ? grid.heads : 1;
       const auto across = [&](auto chunk) QKNORM_LAMBDA {
-        grid.each_run(length, [&](const auto&... run) QKNORM_LAMBDA { visit(chunk, run...); });
+        grid.each_run(grid.heads, [&](const auto&... run) QKNORM_LAMBDA { visit(chunk, run...); });
       };
       if constexpr (Rotated) channels.walk_rotated<Real>(across);
       if constexpr (!Rotated) channels.walk_rest<Real>(across);

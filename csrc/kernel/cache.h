@@ -44,13 +44,14 @@ void copy_values(const Plan& plan, const TokenIndex& index, const SlotRun& run) 
   const char* from = index.in(v, run.first);
   char* to = run.in(values);
   const bool adjacent = from_step[2] == ItemSize && to_step[2] == ItemSize;
+  const bool stream = plan.value_stores != Stores::cached;
   const int64_t row = plan.head_dim * ItemSize;
   const int64_t together = adjacent && from_step[1] == row && to_step[1] == row ? heads : 1;
   for (int64_t t = 0; t < run.count; ++t, to += to_step[0], from += from_step[0]) {
     for (int64_t h = 0; h < heads; h += together) {
       char* target = to + h * to_step[1];
       const char* source = from + h * from_step[1];
-      adjacent ? copy_bytes(target, source, together * row, plan.stream_values)
+      adjacent ? copy_bytes(target, source, together * row, stream)
                : copy_strided<ItemSize>(target, to_step[2], source, from_step[2], plan.head_dim);
     }
   }

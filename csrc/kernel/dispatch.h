@@ -41,6 +41,18 @@ BatchFunction<Real> batch_function(const Tile<Real>& tile, bool is_long, List<Va
 }
 
 template <class Real>
+void run_staged(const Tile<Real>& tile, const Grid<Real>& batch, int64_t row,
+                BatchFunction<Real> run_batch) {
+  Grid<Real> staged = batch;
+  staged.first.out = tile.staging, staged.head.out = row, staged.line.out = batch.heads * row;
+  run_batch(tile, staged);
+  const int64_t together = batch.line.out == staged.line.out ? batch.lines : 1;
+  for (int64_t l = 0; l < batch.lines; l += together) {
+    copy_bytes(batch.at(l, 0).out, staged.at(l, 0).out, together * staged.line.out, true);
+  }
+}
+
+template <int ItemSize, class Real>
 void run_tile(const Tile<Real>& tile, BatchFunction<Real> run_batch) {
   const Grid<Real>& all = tile.grid;
   Grid<Real> batch = all;
@@ -49,7 +61,8 @@ void run_tile(const Tile<Real>& tile, BatchFunction<Real> run_batch) {
     for (int64_t h = 0; h < all.heads; h += tile.batch_heads) {
       batch.heads = all.heads - h < tile.batch_heads ? all.heads - h : tile.batch_heads;
       batch.first = all.at(l, h);
-      run_batch(tile, batch);
+      tile.staging ? run_staged(tile, batch, tile.dim * ItemSize, run_batch)
+                   : run_batch(tile, batch);
     }
   }
 }

@@ -52,7 +52,7 @@ struct Statistics {
   Real r, shift, h_shift, slope, gain, centre;
 };
 
-// One chunk of the heads that have the same weight, bias and angles, which it keeps in registers.
+// One chunk of a line of heads. Its weight, bias and angles stay in registers while they hold.
 template <class Format, class Variant, class Chunk>
 class ChunkMaths {
   using Real = typename Format::Real;
@@ -60,9 +60,17 @@ class ChunkMaths {
 
  public:
   QKNORM_INLINE ChunkMaths(Format, Variant variant, Chunk chunk, const Rows<Real>& rows)
-      : variant_(variant), chunk_(chunk), w_(chunk.at(rows.weight)) {
-    if (is(kCentred)) b_ = chunk.at(rows.bias);
-    if (Chunk::kRotates) angles_ = chunk.at(rows.angles);
+      : variant_(variant), chunk_(chunk) {
+    load_parameters(rows), load_angles(rows);
+  }
+
+  // Moves `rows` on to the next head, and takes those of its tables that differ.
+  QKNORM_INLINE void next_tables(Rows<Real>& rows, const Strides& step) {
+    if (step.weight | step.bias) {
+      rows.weight += step.weight, rows.bias += step.bias;
+      load_parameters(rows);
+    }
+    if (step.angles) rows.angles += step.angles, load_angles(rows);
   }
 
   QKNORM_INLINE P u(const char* x) const { return rope<false>(load(x), is(kAfterRope)); }
@@ -89,6 +97,15 @@ class ChunkMaths {
   }
 
  private:
+  QKNORM_INLINE void load_parameters(const Rows<Real>& rows) {
+    w_ = chunk_.at(rows.weight), dw_ = db_ = P{};
+    if (is(kCentred)) b_ = chunk_.at(rows.bias);
+  }
+
+  QKNORM_INLINE void load_angles(const Rows<Real>& rows) {
+    if (Chunk::kRotates) angles_ = chunk_.at(rows.angles);
+  }
+
   template <bool Careful>
   QKNORM_INLINE P forward(P u, const Statistics<Real>& s) const {
     const P n = is(kNoNorm) ? u : normalised<Careful>(u, s);

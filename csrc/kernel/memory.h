@@ -148,11 +148,16 @@ class Prefetcher {
   const int64_t step_;
 };
 
+// Only whole cache lines are streamed.
 void copy_bytes(char* to, const char* from, int64_t bytes, bool stream) {
-  if (!kStreams || !stream) return void(__builtin_memcpy(to, from, bytes));
-  for (int64_t i = 0; i < bytes; i += kVectorBytes) {
+  const int64_t begin = -reinterpret_cast<std::uintptr_t>(to) % kCacheLine;
+  const int64_t end = begin + (bytes - begin) / kCacheLine * kCacheLine;
+  if (!kStreams || !stream || end <= begin) return void(__builtin_memcpy(to, from, bytes));
+  if (begin > 0) __builtin_memcpy(to, from, begin);
+  for (int64_t i = begin; i < end; i += kVectorBytes) {
     store_vector(to + i, load_vector<Words>(from + i), Whole{}, true);
   }
+  if (end < bytes) __builtin_memcpy(to + end, from + end, bytes - end);
 }
 
 template <int ItemSize>

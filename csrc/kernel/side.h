@@ -65,7 +65,10 @@ class SideWorker {
     t.to_gradient = (scratch_.dweight - scratch_.weight) / int64_t(sizeof(Real));
     t.live = tables.template at<Real>(plan.scratch.live);
     t.rescaled = tables.template at<char>(plan.scratch.rescaled);
-    t.stream = plan.stream[which];
+    t.stream = plan.stores[which] == Stores::streamed;
+    if (kStreams && plan.stores[which] == Stores::staged) {
+      t.staging = tables.template at<char>(plan.scratch.staging);
+    }
     if (heads_ == 0) return;
     t.inverse_count = 1.0 / double((t.whole_projection ? heads_ : 1) * plan.head_dim);
     const BatchShape& batch = plan.batches[which];
@@ -124,7 +127,7 @@ class SideWorker {
     }
   }
 
-  void run_tile() const { qknorm::run_tile(tile_, run_batch_); }
+  void run_tile() const { qknorm::run_tile<kItemSize>(tile_, run_batch_); }
 
   void count_terms(int64_t terms) {
     if (Backward && (terms_ += terms) >= kTermsPerFlush) flush();

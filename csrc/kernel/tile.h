@@ -72,6 +72,7 @@ struct Tile {
   int64_t to_gradient = 0;
   const Real* live = nullptr;  // 1 in the lanes that hold a channel, and 0 in the padding
   char* rescaled = nullptr;
+  char* staging = nullptr;  // only for staged stores
   bool stream = false;
 
   template <class Variant>

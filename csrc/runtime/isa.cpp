@@ -51,6 +51,16 @@ void select_isa(const std::string& name) {
   throw std::invalid_argument("this CPU has no kernel named " + name);
 }
 
+// Staged stores take two thirds of the time of ordinary ones on a Zen 4, but a third more on a
+// Skylake.
+bool staging_pays() {
+#if defined(QKNORM_HAS_X86)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 const char* selected_isa() { return selected.load()->name; }
 const Kernel& selected_kernel() { return *selected.load()->kernel; }
 

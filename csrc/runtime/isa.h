@@ -16,5 +16,6 @@ void select_isa(const std::string& name);
 
 const char* selected_isa();
 const Kernel& selected_kernel();
+bool staging_pays();
 
 }  // namespace qknorm

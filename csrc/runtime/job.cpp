@@ -129,32 +129,35 @@ BatchShape batch_shape(const Plan& plan, const Side& side) {
   return {std::max<int64_t>(1, (wanted + line / 2) / line), divide_up(line, pieces), is_long};
 }
 
-// Streaming needs every store to fill its cache line, and gains nothing on lines just read.
-bool can_stream(const Plan& plan, const Array& x, const Array& out) {
-  if (out.data == x.data || out.strides[out.axes - 1] != out.item_size) return false;
+// For a large result. Streaming gains nothing on lines just read, and needs each line filled at
+// once.
+Stores stores_for(const Plan& plan, const Array& x, const Array& out, bool can_stage) {
+  if (out.data == x.data || out.strides[out.axes - 1] != out.item_size) return Stores::cached;
   const Settings& s = plan.call.settings;
   const int64_t part = s.interleaved ? s.rotary_dim : s.rotary_dim / 2;
   int64_t offsets =
       reinterpret_cast<std::intptr_t>(out.data) | (plan.head_dim | part) * out.item_size;
   for (int axis = 0; axis + 1 < out.axes; ++axis) offsets |= out.strides[axis];
-  return offsets % kCacheLine == 0;
+  if (offsets % kCacheLine == 0) return Stores::streamed;
+  const int line = out.axes - (plan.by_head ? 3 : 2);
+  const bool adjacent = out.shape[line] == 1 || out.strides[line] == plan.head_dim * out.item_size;
+  return can_stage && adjacent && staging_pays() ? Stores::staged : Stores::cached;
 }
 
-void choose_streaming(Plan& plan, int64_t bytes, bool fresh) {
+void choose_stores(Plan& plan, int64_t bytes, bool fresh) {
   const Call& call = plan.call;
-  const bool large = bytes * (1 + call.backward) >= kStreamingBytes,
-             cached = call.cache.slots.present;
+  plan.stores[0] = plan.stores[1] = plan.value_stores = Stores::cached;
+  if (bytes * (1 + call.backward) < kStreamingBytes) return;
+  const bool paged = call.cache.slots.present;
   for (int which : {0, 1}) {
     const Side& side = call.sides[which];
-    plan.stream[which] = false;
-    if (!side.x.present || !large) continue;
-    const int64_t row = plan.head_dim * side.out.item_size;
+    if (!side.x.present) continue;
+    const int64_t size = plan.tokens * heads_of(side) * plan.head_dim * side.out.item_size;
     // The system clears a new page through the cache, where ordinary stores then find it.
-    const bool new_pages = fresh && !(cached && which == 1) &&
-                           request_huge_pages(side.out.data, plan.tokens * heads_of(side) * row);
-    plan.stream[which] = !new_pages && can_stream(plan, side.x, side.out);
+    if (fresh && !(paged && which == 1) && request_huge_pages(side.out.data, size)) continue;
+    plan.stores[which] = stores_for(plan, side.x, side.out, !plan.batches[which].is_long);
   }
-  plan.stream_values = large && cached && can_stream(plan, call.cache.v, call.cache.values);
+  if (paged) plan.value_stores = stores_for(plan, call.cache.v, call.cache.values, true);
 }
 
 }  // namespace
@@ -181,7 +184,7 @@ void Job::prepare(int max_threads, bool fresh) {
   plan_.run = rotated && plan_.angle_heads * plan_.slots > kLongestRunHead ? 1 : kRunTokens;
   if (plan_.by_head) plan_.run = kRunTokensByHead;
   for (int which : {0, 1}) plan_.batches[which] = batch_shape(plan_, call.sides[which]);
-  choose_streaming(plan_, bytes_, fresh);
+  choose_stores(plan_, bytes_, fresh);
   plan_.scratch = lay_out_scratch(plan_);
   plan_.sums = lay_out_sums(plan_);
   cut_into_tasks(plan_, elements, max_threads);

@@ -36,6 +36,7 @@ struct Scratch {
   int64_t angles, angle_parts, live;
   int64_t row;         // a contiguous copy of a strided weight or table
   int64_t x, dy, out;  // contiguous copies of a token's strided heads
+  int64_t staging;     // a batch's results
   int64_t rescaled;    // heads whose squares left the floating-point range
   int64_t size;
 };
@@ -44,6 +45,13 @@ struct Scratch {
 struct BatchShape {
   int64_t lines, heads;
   bool is_long;  // its groups are too long for that, and are taken one by one
+};
+
+// How results reach memory. Streaming goes past the cache, and so saves reading each line first.
+enum class Stores {
+  cached,
+  streamed,
+  staged,  // streamed from a buffer, a batch at a time, since chunks do not fill whole lines
 };
 
 // Byte offsets into a task's sums of weight gradients, in float64. They belong to the task, so that
@@ -70,8 +78,7 @@ struct Plan {
   BatchShape batches[2];
   int workers, tasks;
   int64_t task_tokens;  // of each task but the last
-  bool stream[2];       // whether a side's results go past the cache
-  bool stream_values;
+  Stores stores[2], value_stores;
   Frequencies frequencies;
   Scratch scratch;
   GradientSums sums;

@@ -36,7 +36,7 @@ Scratch lay_out_scratch(const Plan& plan) {
   };
   Scratch scratch;
   scratch.share = offsets.take(1, kCacheLine, 1);
-  int64_t heads = 0;
+  int64_t heads = 0, staged_heads = 0;
   int item_size = 0;
   for (int which : {0, 1}) {
     const Side& side = plan.call.sides[which];
@@ -46,10 +46,14 @@ Scratch lay_out_scratch(const Plan& plan) {
                             table(biases, recent)};
     heads = std::max(heads, heads_of(side));
     item_size = std::max(item_size, side.x.item_size);
+    if (const BatchShape& batch = plan.batches[which]; plan.stores[which] == Stores::staged) {
+      staged_heads = std::max(staged_heads, batch.lines * batch.heads);
+    }
   }
   scratch.angles = table(plan.call.settings.rotary_dim ? plan.run * plan.angle_heads : 0, real);
   for (int64_t* row : {&scratch.live, &scratch.row}) *row = table(1, real);
   scratch.angle_parts = table(plan.frequencies.exact ? 1 + kFinePositions : 0, real);
+  scratch.staging = offsets.take(staged_heads, plan.head_dim, item_size);
   // Most calls never touch these, and so never pay for their pages.
   for (int64_t* token : {&scratch.x, &scratch.dy, &scratch.out, &scratch.rescaled}) {
     *token = offsets.take(heads, plan.head_dim, item_size);

@@ -73,8 +73,9 @@ def test_in_place_on_several_threads_equals_out_of_place(cpu_kernel, dtype, set_
         {"d": 160, "rope": Rope(rotary_dim=64)},
         {"d": 96, "rope": Rope(interleaved=True)},
         {"d": 96},
+        {"d": 74},
     ],
-    ids=["whole", "partial", "interleaved", "d96"],
+    ids=["whole", "partial", "interleaved", "d96", "d74"],
 )
 def test_outputs_large_enough_to_bypass_the_cache(dtype, set_threads, form):
     set_threads(2)
@@ -98,6 +99,26 @@ def test_outputs_large_enough_to_bypass_the_cache(dtype, set_threads, form):
             strict=True,
         ):
             assert same_bits(found, np.resize(expected, found.shape))
+
+
+@pytest.mark.parametrize("heads_first", [False, True])
+@pytest.mark.parametrize(("heads", "d"), [(1, 6), (3, 72), (70, 128)])
+def test_large_outputs_off_the_cache_lines_leave_their_neighbours_alone(heads, d, heads_first):
+    tokens = 9 * 2**20 // (2 * heads * d * 4) + 1
+    arguments, _ = random_call(tokens=(37,), heads=(heads, heads), d=d)
+    large = map_arrays(
+        lambda x: np.resize(x, (tokens, *x.shape[1:])) if len(x) == 37 else x, arguments
+    )
+    shape, order = ((heads, tokens), (1, 0, 2)) if heads_first else ((tokens, heads), (0, 1, 2))
+    for name in "qk":
+        large[name] = np.ascontiguousarray(large[name].transpose(order)).transpose(order)
+    for backend in NUMPY_KERNELS:
+        check_forward(small := backend.forward(**arguments), arguments)
+        memory = np.full((2, shape[0], shape[1] * d + 6), np.nan, "f4")
+        out = tuple(x[:, 3:-3].reshape(*shape, d).transpose(order) for x in memory)
+        backend.forward(**large, out=out)
+        assert all_same_bits(out, [np.resize(y, out[0].shape) for y in small])
+        assert np.isnan(memory[..., [0, 1, 2, -3, -2, -1]]).all()
 
 
 @pytest.mark.parametrize(
