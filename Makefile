@@ -13,6 +13,9 @@ QUICK := tests/op/test_conformance.py tests/op/test_pitfalls.py tests/op/test_er
 NOT_QUICK := (triton and not bfloat16-gemma) or (jax and not float32-gemma) or guarded or odd or \
 	any_shape or compile or derivatives or export or opcheck or under_2_gb or 270m
 
+# The tests start many processes, each of which would compile PyTorch's modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test quick old-triton lint bench gpu sweep fuzz mutants sanitize emulate versions packages clean
 
 run: $(VENV)/.installed
