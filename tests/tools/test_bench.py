@@ -1,9 +1,11 @@
 """The benchmark's bookkeeping. No test here depends on how long anything takes."""
 
 import contextlib
+import importlib
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import rehearsal
@@ -15,7 +17,21 @@ from qknorm._frontends.torch import devices
 from qknorm._kernels.cpu import kernel
 from qknorm._kernels.triton.tiling import TUNINGS
 from qknorm._tools import timing
-from qknorm._tools.bench import gpu, monitor_cost, plot, tiles, torch_peers
+from qknorm._tools.bench import (
+    contenders,
+    cpu,
+    gpu,
+    monitor_cost,
+    openvino_peer,
+    pairs,
+    per_byte,
+    plot,
+    serving,
+    sweep,
+    tiles,
+    torch_peers,
+)
+from qknorm._tools.bench.forms import OTHERS
 from qknorm._tools.bench.grid import Case, Contender
 from qknorm._tools.bench.inputs import Inputs
 from qknorm._tools.bench.stub_driver import stub_driver
@@ -33,16 +49,100 @@ def keeps_the_fields_of(stored, report):
         assert {key: type(new[key]) for key in old} == {key: type(old[key]) for key in old}
 
 
-def test_a_run_has_every_peer_and_keeps_the_stored_format(small_benchmarks, tmp_path, capsys):
-    assert main(["bench", "--rounds", "1", "--json", "--plot", str(tmp_path / "a.png")]) == 0
+def test_a_full_run_has_every_peer_and_target_and_keeps_the_stored_format(
+    small_benchmarks, tmp_path, capsys
+):
+    flags = ["--full", "--rounds", "1", "--json", "--plot", str(tmp_path / "a.png")]
+    assert main(["bench", *flags]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
-    timed = {(row["op"], row["mode"]): set(row["seconds"]) for row in report["rows"]}
-    common = {"qknorm", "copy", "transformers eager", "transformers compiled"}
-    assert timed["qk_norm", "train"] == common | {"plain PyTorch compiled"}
-    assert timed["qk_norm", "out"] == common | {"plain PyTorch compiled", "ONNX Runtime"}
-    assert timed["rms_norm", "forward"] == common | {"F.rms_norm", "ONNX Runtime"}
+    rows = [row for row in report["rows"] if row["framework"] == "torch"]
+    timed = {(row["op"], row["model"], row["mode"]): set(row["seconds"]) for row in rows}
+    ours, forward = {"qknorm", "copy"}, {"ONNX Runtime", "OpenVINO"}
+    gemma, plain = {"transformers eager", "transformers compiled"}, {"plain PyTorch compiled"}
+    assert timed["qk_norm", "gemma3-1b", "train"] == ours | gemma | plain
+    assert timed["qk_norm", "gemma3-1b", "out"] == ours | gemma | plain | forward
+    assert timed["qk_norm", "flux", "forward"] == ours | plain | forward
+    assert timed["rms_norm", "gemma3-1b", "forward"] == ours | gemma | forward | {"F.rms_norm"}
+    bounds = {"<= 1.3", "<= 1.8", "<= 2", "<= 3.5", "<= 1.1", "<= 1.15", ">= 2", ">= 3.5", ">= 1.5"}
+    assert bounds <= {target["target"] for target in report["targets"]}
     keeps_the_fields_of(STORED, report)
+    show(report)
+    assert f"{report['suites']['serving'][0]['ratios']['qknorm']:.2f}x" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("model", OTHERS)
+def test_every_contender_computes_each_form(model, monkeypatch):
+    """Each is checked against the benchmark's formula, which our own kernel must agree with."""
+    monkeypatch.setattr(torch_peers, "_compile", lambda function: function)
+    inputs, skipped = Inputs(Case("qk_norm", model, 2, 3, "float32")), {}
+    names = {c.name for c in contenders._checked(cpu._SOURCES["torch"], inputs, skipped, KeyError)}
+    assert {"qknorm", "plain PyTorch compiled", "ONNX Runtime", "OpenVINO"} <= names and not skipped
+    (request,) = openvino_peer.requests(inputs)
+    graph = request.get_compiled_model().get_runtime_model()
+    nodes = {node.get_rt_info()["layerType"].astype(str) for node in graph.get_ops()}
+    assert nodes & {"RMS", "MVN"} and ("RoPE" in nodes) == inputs.rotates
+
+
+def test_openvino_is_kept_from_its_telemetry(tmp_path, monkeypatch):
+    package = tmp_path / "openvino_telemetry"
+    package.mkdir()
+    (package / "backend.py").write_text("backend_ga4 = None")
+    (package / "__init__.py").write_text("from unittest.mock import Mock\nTelemetry = Mock()")
+    openvino_peer.import_without_telemetry()
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def events_on_import(load):
+        with mock.patch.dict(sys.modules):
+            for name in [
+                n for n in sys.modules if n == "openvino" or n.startswith("openvino.tools")
+            ]:
+                del sys.modules[name]
+            load()
+            return importlib.import_module("openvino_telemetry").Telemetry().send_event.call_count
+
+    assert events_on_import(openvino_peer.import_without_telemetry) == 0
+    assert events_on_import(lambda: importlib.import_module("openvino")) > 0
+
+
+def test_a_pairing_is_judged_by_its_rounds_ratios_per_byte(monkeypatch):
+    times = {"gemma": iter([1, 10, 2]), "ours": iter([3, 30, 100])}
+    monkeypatch.setattr(pairs, "_short_turn", lambda function: function())
+    entries = {
+        name: pairs.Entry(Contender(name, "out", times[name].__next__), size)
+        for name, size in (("gemma", 100), ("ours", 200))
+    }
+    (row,) = pairs.time_pairings([pairs.Pairing({}, entries)], 3)
+    assert row["seconds"] == {"gemma": 2, "ours": 30} and row["ratios"] == pytest.approx(
+        {"ours": 1.5}
+    )
+
+
+def verdicts(targets):
+    return [(t["value"], t["met"]) for t in judge(targets)]
+
+
+def test_the_suites_hold_each_row_to_its_own_bound():
+    rows = [
+        {"place": "in the cache", "head_dim": d, "ratios": {"qknorm": ratio}}
+        for d, ratio in ((96, 1.4), (128, 1.0), (72, 1.7))
+    ]
+    assert verdicts(per_byte.targets(rows)) == [(1.4, False), (1.7, True)]
+    rows = [
+        {"model": model, "dtype": dtype, "mode": "out", "ratios": {"avx2": ratio}}
+        for model, dtype, ratio in [
+            ("d40", "float32", 2.1),
+            ("d48", "float32", 1),
+            ("d40", "bfloat16", 3),
+            ("gemma3-4b", "float16", 1.2),
+        ]
+    ]
+    assert verdicts(sweep.targets(rows)) == [(2.1, False), (3, True), (1.2, False)]
+    rows = [
+        {"seconds": {yardstick: 1}, "ratios": {"qknorm": ratio}}
+        for yardstick, ratio in (("copy", 1.1), (serving.APART, 0.25), (serving.APART, 0.8))
+    ]
+    assert verdicts(serving.targets(rows)) == [(1.1, True), (1.25, False)]
 
 
 def test_the_model_benchmark_has_each_step_and_counts_what_is_saved(
@@ -169,7 +269,7 @@ def test_the_monitors_cost_counts_one_measured_step_in_a_hundred():
     assert judge(monitor_cost.targets(rows))[0]["value"] == pytest.approx(0.995)
 
 
-@pytest.mark.parametrize(("suite", "rows"), [("host", 2), ("norms", 8)])
+@pytest.mark.parametrize(("suite", "rows"), [("host", 2), ("norms", 8), ("forms", 16)])
 def test_a_suite_keeps_the_stored_format(suite, rows, small_benchmarks, monkeypatch, capsys):
     monkeypatch.setattr("qknorm._tools.bench.host.GPU_MODELS", ["gemma3-4b"])
     assert main(["bench", "--suite", suite, "--rounds", "1", "--json"]) == 0
@@ -212,26 +312,19 @@ def test_a_contender_with_a_wrong_result_stops_the_run(spoil):
     inputs = Inputs(Case("qk_norm", "gemma3-1b", 1, 3, "bfloat16"))
     q, k = inputs.formula(*inputs.xs, *inputs.weights)
     inputs.check(Contender("right", "forward", lambda: (q, k)))
-    with pytest.raises(ArithmeticError, match=r"cheat \(forward\) is wrong"):
-        inputs.check(Contender("cheat", "forward", lambda: (q, spoil(k))))
+    for check in (inputs.check, inputs.check_last_tokens):
+        with pytest.raises(ArithmeticError, match=r"cheat \(forward\) is wrong"):
+            check(Contender("cheat", "forward", lambda: (q, spoil(k))))
 
 
 def test_targets_take_the_worst_case_and_the_geometric_mean():
-    row = STORED["rows"][0] | {"mode": "out", "dtype": "float32", "tokens": 512, "bytes": 10**7}
+    decode = STORED["rows"][0]
     rows = [
-        row | {"seconds": {"qknorm": 1, "copy": 1, "transformers eager": 10, "other": 0.5}},
-        row | {"seconds": {"qknorm": 3, "copy": 2, "transformers eager": 270, "other": 96}},
+        decode | {"seconds": {"qknorm": 3, "copy": 1, "transformers eager": 10, "other": 1.5}},
+        decode | {"tokens": 9, "seconds": {"qknorm": 3, "copy": 0.1, "other": 96}},
     ]
-    found = {
-        t["measure"]: (t["value"], t["met"])
-        for t in judge(cpu_targets({"rows": rows, "growth": {}}))
-    }
-    assert found == {
-        "time over the limit, forward with out=, float32": (1.5, False),
-        "qk_norm, speed-up over transformers eager, mean": (pytest.approx(30), True),
-        "qk_norm, speed-up over the fastest peer, mean": (pytest.approx(4), True),
-        "qk_norm, speed-up over the fastest peer, least": (0.5, False),
-    }
+    found = verdicts(cpu_targets({"rows": rows, "growth": {"extra_megabytes": 1}}))
+    assert found == [(pytest.approx(4), True), (0.5, False), (3, False), (1, True)]
 
 
 def test_contenders_take_turns_and_get_their_time_per_call(monkeypatch):

@@ -10,17 +10,19 @@ from .._util.extras import require
 from .._util.values import count
 from . import bench_tables, reports, terminal
 
-_SUITES = {"host": "host", "tiles": "tiles", "norms": "norms", "monitor": "monitor_cost"}
+_IN_FULL = {"forms": "per_byte", "sweep": "sweep", "cache": "serving"}
+_SUITES = _IN_FULL | {"host": "host", "tiles": "tiles", "norms": "norms", "monitor": "monitor_cost"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--full", action="store_true", default=None, help="the whole grid, which takes longer")
+    add("--full", action="store_true", default=None, help="every form and target; takes minutes")
     add("--model", action="store_true", default=None, help="a whole model, patched and unpatched")
     add(
         "--suite",
         choices=_SUITES,
-        help="instead, time the host's share of a GPU call, a GPU's other tile sizes, each kind "
+        help="instead, time real models' forms, every head size, writing into a cache (--full "
+        "has these three), the host's share of a GPU call, a GPU's other tile sizes, each kind "
         "of norm, or what the monitor costs",
     )
     add("--device", default="cpu", help="where to run: cpu, cuda or cuda:N; default cpu")
@@ -63,8 +65,10 @@ def _measure(args: argparse.Namespace, rounds: int, device: Any) -> dict[str, An
         return _measure_model(rounds, device)
     if device.type != "cpu":
         return gpu.run(terminal.with_progress(gpu.cases()), device, rounds)
-    cases = grid.full_cases() if args.full else grid.default_cases()
-    return cpu.run(terminal.with_progress(cases), rounds, full=bool(args.full))
+    if not args.full:
+        return cpu.run(terminal.with_progress(grid.default_cases()), rounds, full=False)
+    cases, names = grid.full_cases(), list(_IN_FULL.values())
+    return cpu.run(terminal.with_progress(cases), rounds, terminal.with_progress(names), full=True)
 
 
 def _measure_model(rounds: int, device: Any) -> dict[str, Any]:

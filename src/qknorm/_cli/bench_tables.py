@@ -50,6 +50,8 @@ def _op(report: dict[str, Any], headers: list[str], own: Callable[[Row], list[st
 
 def _cpu(report: dict[str, Any]) -> None:
     _op(report, ["time over a copy"], lambda row: [_times(ratio(row, OURS, LIMIT))])
+    for rows in report.get("suites", {}).values():
+        _paired(rows)
 
 
 def _gpu(report: dict[str, Any]) -> None:
@@ -92,7 +94,22 @@ def _model(report: dict[str, Any]) -> None:
     )
 
 
+def _paired(rows: list[Row]) -> None:
+    lines = []
+    for row in rows:
+        yardstick, seconds = next(iter(row["seconds"].items()))
+        times = (f"{name} {duration(row['seconds'][name])}" for name in row["ratios"])
+        case = row["case"].removeprefix("torch qk_norm ")
+        ratios = ", ".join(map(_times, row["ratios"].values()))
+        lines.append(
+            (case, row["head_dim"], f"{yardstick} {duration(seconds)}", ", ".join(times), ratios)
+        )
+    show_table(["case", "d", "yardstick", "time", "per byte, over it"], lines, text_columns=1)
+
+
 def _suite(report: dict[str, Any]) -> None:
+    if all("ratios" in row for row in report["rows"]):
+        return _paired(report["rows"])
     lines = []
     for row in report["rows"]:
         first = next(iter(row["seconds"]))

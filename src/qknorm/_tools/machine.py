@@ -12,7 +12,7 @@ from .._kernels.cpu import kernel
 from .._op import qk_norm
 from .._spec.settings import Rope
 
-_PACKAGES = ("qknorm", "numpy", "torch", "triton", "jax", "transformers", "onnxruntime")
+_PACKAGES = ("qknorm", "numpy", "torch", "triton", "jax", "transformers", "onnxruntime", "openvino")
 
 
 def describe_machine() -> dict[str, Any]:

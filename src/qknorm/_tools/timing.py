@@ -35,10 +35,13 @@ def take_turns(
     rounds: int,
     setting: Setting[Key] = _no_setting,
     clock: Clock | None = None,
+    *,
+    one_pool: bool = False,
 ) -> dict[Key, list[float]]:
     """Seconds per call in each round, in which every function has a turn inside `setting(key)`.
 
     The default clock is the host's, over many calls. With it, slow functions sit out some rounds.
+    Functions that all run on `one_pool` of threads need not wait for each other's to go idle.
     """
     turns: dict[Key, list[float]] = {key: [] for key in functions}
     gc.collect()
@@ -50,7 +53,8 @@ def take_turns(
                 if slow and round_ % max(1, (rounds - 1) // (_SLOW_ROUNDS - 1)):
                     continue
                 with setting(key):
-                    _wait_until_idle()
+                    if not one_pool:
+                        _wait_until_idle()
                     turns[key].append((clock or _turn)(functions[key]))
     finally:
         gc.enable()

@@ -37,7 +37,7 @@ def time_case(
     case = inputs.case
     rows: dict[str, dict[str, Any]] = {}
     fields = {n: getattr(case, n) for n in ("framework", "op", "model", "batch", "tokens", "dtype")}
-    fields |= {"bytes": sum(x.nbytes for x in inputs.xs), "largest_bytes": inputs.xs[0].nbytes}
+    fields |= {"bytes": inputs.bytes, "largest_bytes": inputs.xs[0].nbytes}
     with fallback.forbidden():
         functions = {c: c.run for c in _checked(sources, inputs, skipped, excused)}
         for key, clock in clocks.items():

@@ -10,7 +10,7 @@ from . import allocator, ours
 from .grid import Case
 from .inputs import Inputs
 
-_TOKENS = 16_384  # 100 MB in and as much out, which is past any cache that two cores get
+_TOKENS = 8_192  # 50 MB in and as much out, which is past any cache that two cores get
 
 
 def measure(rounds: int) -> dict[str, float]:

@@ -44,7 +44,7 @@ def contenders(inputs: Inputs) -> Iterator[Contender]:
         yield entry(name, "train", step, angles, upstream, *xs, *weights)
 
     def ours(positions: Array, *arrays: Array) -> Any:
-        rope, scale = inputs.case.config.rope, inputs.scales[0]
+        rope, scale = inputs.form.rope, inputs.scales[0]
         return qk_norm(*arrays, rope=rope, positions=positions, query_scale=scale)
 
     def plain(form: Callable[..., Array], tables: Any, *arrays: Array) -> list[Array]:

@@ -1,10 +1,12 @@
-"""ONNX Runtime's RMSNormalization and RotaryEmbedding, forward only."""
+"""ONNX Runtime's own operators for the norms and RoPE, forward only."""
 
+import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .grid import Contender, Unavailable
 from .inputs import EPS, Inputs
@@ -15,17 +17,13 @@ _OPSET, _IR_VERSION = 23, 11
 
 
 def onnx_runtime(inputs: Inputs) -> Iterator[Contender]:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or it reports to Microsoft from its import on
     onnx, runtime = installed("onnx"), installed("onnxruntime")
     if inputs.dtype == torch.bfloat16:
         raise Unavailable("it has no bfloat16 kernels for the CPU")
-    feed = {f"x{i}": x.numpy() for i, x in enumerate(inputs.xs)}
-    if inputs.rotates:
-        feed["positions"] = inputs.positions.numpy()
-    outs = {f"y{i}": y.flatten(2).numpy() for i, y in enumerate(inputs.outs)}
-
+    model, feed, outs = _model(onnx, inputs)
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    model = _model(onnx, inputs, feed, outs).SerializeToString()
     session = runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     yield Contender(NAME, "forward", lambda: session.run(None, feed))
 
@@ -37,26 +35,57 @@ def onnx_runtime(inputs: Inputs) -> Iterator[Contender]:
     yield Contender(NAME, "out", lambda: session.run_with_iobinding(binding), lambda _: inputs.outs)
 
 
-def _model(onnx: Any, inputs: Inputs, feed: dict[str, Any], outs: dict[str, Any]) -> Any:
-    helper, dtype = onnx.helper, feed["x0"].dtype
-    constants, nodes = {}, []
-    if inputs.rotates:
-        for name, rows in (("cos", inputs.cos), ("sin", inputs.sin)):
-            constants[name] = np.zeros((feed["positions"].max() + 1, rows.shape[-1]), dtype)
-            constants[name][feed["positions"]] = rows.numpy()
-        constants["merged_heads"] = np.array([0, 0, -1])
-    for i, (x, weight) in enumerate(zip(inputs.xs, inputs.weights, strict=True)):
-        constants[f"w{i}"] = ((1 + weight.float()) * inputs.scales[i]).numpy().astype(dtype)
-        normed = f"n{i}" if inputs.rotates else f"y{i}"
-        nodes.append(
-            helper.make_node("RMSNormalization", [f"x{i}", f"w{i}"], [normed], epsilon=EPS)
-        )
-        if inputs.rotates:
-            rope_inputs = [f"m{i}", "cos", "sin", "positions"]
-            nodes += [
-                helper.make_node("Reshape", [normed, "merged_heads"], [f"m{i}"]),
-                helper.make_node("RotaryEmbedding", rope_inputs, [f"y{i}"], num_heads=x.shape[2]),
-            ]
+class _Step(NamedTuple):
+    operator: str
+    shape: tuple[int, ...]  # of what it takes
+    operands: dict[str, Tensor]
+    attributes: dict[str, Any]
+
+
+def _steps(inputs: Inputs, x: Tensor, multiplier: Tensor, bias: Tensor | None) -> list[_Step]:
+    norm, rope, merged = inputs.form.norm, inputs.form.rope, x.flatten(2).shape
+    operator = "LayerNormalization" if norm.kind == "layer" else "RMSNormalization"
+    learned = {"weight": multiplier} | ({} if bias is None else {"bias": bias})
+    if norm.extent == "projection":
+        flat = {name: t.flatten() for name, t in learned.items()}
+        steps = [_Step(operator, merged, flat, {"epsilon": EPS})]
+    elif inputs.form.per_head:  # its norms are slow to broadcast
+        steps = [_Step(operator, x.shape, {"ones": torch.ones(x.shape[-1])}, {"epsilon": EPS})]
+        for then, (name, t) in zip(("Mul", "Add"), learned.items(), strict=False):
+            steps.append(_Step(then, x.shape, {name: t}, {}))
+    else:
+        steps = [_Step(operator, x.shape, learned, {"epsilon": EPS})]
+    if rope is None:
+        return steps
+    settings = {"num_heads": x.shape[2], "interleaved": int(rope.interleaved)}
+    settings["rotary_embedding_dim"] = 2 * inputs.cos.shape[-1]
+    turn = _Step("RotaryEmbedding", merged, {"cos": inputs.cos, "sin": inputs.sin}, settings)
+    return [turn, *steps] if norm.after_rope else [*steps, turn]
+
+
+def _model(onnx: Any, inputs: Inputs) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
+    """With its inputs and outputs, shaped as its first and last steps have them.
+
+    A `Reshape` at either end would cost a copy.
+    """
+    helper = onnx.helper
+    constants, feed, outs, nodes = {}, {}, {}, []
+    for i, (x, affine) in enumerate(zip(inputs.xs, inputs.affine(*inputs.weights), strict=True)):
+        steps = _steps(inputs, x, *affine)
+        last, shape = f"x{i}", steps[0].shape
+        feed[last] = x.view(shape).numpy()
+        for operator, wanted, operands, attributes in steps:
+            if wanted != shape:
+                constants[f"{last}.shape"], shape = np.array(wanted), wanted
+                nodes.append(
+                    helper.make_node("Reshape", [last, f"{last}.shape"], [last := f"{last}r"])
+                )
+            own = {f"{last}.{name}": t.to(inputs.dtype).numpy() for name, t in operands.items()}
+            constants |= own
+            nodes.append(
+                helper.make_node(operator, [last, *own], [last := f"{last}'"], **attributes)
+            )
+        outs[last] = inputs.outs[i].view(shape).numpy()
 
     def declare(arrays: dict[str, Any]) -> list[Any]:
         return [
@@ -67,4 +96,5 @@ def _model(onnx: Any, inputs: Inputs, feed: dict[str, Any], outs: dict[str, Any]
     tensors = [onnx.numpy_helper.from_array(x, name) for name, x in constants.items()]
     graph = helper.make_graph(nodes, inputs.case.op, declare(feed), declare(outs), tensors)
     opsets = [helper.make_opsetid("", _OPSET)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+    return model.SerializeToString(), feed, outs

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from .allocator import NEW_PAGES_BYTES
-from .grid import AVX2, EAGER, EMPTY, LARGE_BYTES, LIMIT, OURS, PACKED, TRANSPOSED
+from .grid import EAGER, EMPTY, LIMIT, OURS
 
 Row = dict[str, Any]
 GPU_MODELS = ("gemma3-4b", "gemma3-27b", "qwen3-8b")
@@ -71,49 +70,13 @@ def model_targets(rows: list[Row]) -> Iterator[Target]:
 
 
 def cpu_targets(report: dict[str, Any]) -> Iterator[Target]:
-    def over_limit(rows: Iterable[Row]) -> list[float | None]:
-        return [ratio(row, OURS, LIMIT) for row in rows]
-
-    rows = [row for row in report["rows"] if row["framework"] == "torch"]
-    large = [row for row in rows if row["bytes"] >= LARGE_BYTES]
-    for mode, label, bounds in (
-        ("out", "forward with out=", (1.1, 1.25)),
-        ("train", "forward plus backward", (1.15, 1.4)),
-    ):
-        for kind, bound in zip(("float32", "16 bits"), bounds, strict=True):
-            wide = kind == "float32"
-            chosen = [r for r in large if r["mode"] == mode and (r["dtype"] == "float32") == wide]
-            yield Target(
-                f"time over the limit, {label}, {kind}", over_limit(chosen), max, "<=", bound
-            )
-
-    fresh = [row for row in rows if row["mode"] == "forward"]
-    huge = (row for row in fresh if row["largest_bytes"] >= NEW_PAGES_BYTES)
-    yield Target("fresh outputs over 32 MB, time over clone", over_limit(huge), max, "<", 1)
-    decode = (r for r in fresh if r["op"] == "qk_norm" and r["batch"] == r["tokens"] == 1)
-    yield Target("decode, batch 1, time over two clones", over_limit(decode), max, "<=", 3)
-
-    for op in ("qk_norm", "rms_norm"):
-        grid = [row for row in rows if row["op"] == op]
-        eager = (ratio(row, EAGER) for row in grid if op == "qk_norm")
-        yield Target(
-            f"{op}, speed-up over transformers eager, mean", eager, geometric_mean, ">=", 20
-        )
-        peers = [ratio(row, fastest_peer(row)) for row in grid]
-        yield Target(f"{op}, speed-up over the fastest peer, mean", peers, geometric_mean, ">=", 2)
-        yield Target(f"{op}, speed-up over the fastest peer, least", peers, min, ">=", 1)
-
-    yield Target("AVX2, time over AVX-512", (ratio(row, AVX2) for row in rows), max, "<=", 1.5)
-    for name, label in ((TRANSPOSED, "transposed views"), (PACKED, "packed QKV")):
-        yield Target(
-            f"{label}, time over contiguous", (ratio(row, name) for row in rows), max, "<=", 1.15
-        )
-    jax = [row for row in report["rows"] if row["framework"] == "jax"]
-    for mode, label in (("forward", "forward"), ("train", "forward plus backward")):
-        chosen = [row for row in jax if row["mode"] == mode]
-        yield Target(f"JAX, time over a jitted copy, {label}", over_limit(chosen), max, "<=", 1.5)
-        peers = [ratio(row, fastest_peer(row)) for row in chosen]
-        yield Target(f"JAX, speed-up over plain jax.numpy, {label}", peers, min, ">=", 3)
-    growth = report["growth"]
-    yield Target("peak MB beyond inputs and outputs", [growth.get("extra_megabytes")], max, "<", 2)
-    yield Target("ten times the tokens, time", [growth.get("ten_times_the_tokens")], max, "<=", 11)
+    """Those of the cases with peers. The suites that `--full` adds have their own."""
+    rows = [r for r in report["rows"] if (r["framework"], r["op"]) == ("torch", "qk_norm")]
+    peers = [ratio(row, fastest_peer(row)) for row in rows]
+    yield Target("speed-up over the fastest peer, mean", peers, geometric_mean, ">=", 3.5)
+    yield Target("speed-up over the fastest peer, least", peers, min, ">=", 1.5)
+    decode = [r for r in rows if r["mode"] == "forward" and r["batch"] == r["tokens"] == 1]
+    clones = [ratio(row, OURS, LIMIT) for row in decode]
+    yield Target("one decode step, time over two clones", clones, max, "<=", 2)
+    extra = report["growth"].get("extra_megabytes")
+    yield Target("peak MB beyond inputs and outputs", [extra], max, "<", 2)

@@ -39,8 +39,7 @@ def rows(rounds: int, device: torch.device) -> Iterator[Row]:
     clock = gpu.device_clock(device)
     for model in GPU_MODELS:
         inputs = Inputs(Case("qk_norm", model, 1, gpu.TOKENS, "bfloat16"), device)
-        config = inputs.case.config
-        settings = qk_norm_settings(config.head_dim, config.rope, True, 1.0, GEMMA_NORM)
+        settings = qk_norm_settings(inputs.form.head_dim, inputs.form.rope, True, 1.0, GEMMA_NORM)
         forward = Call(
             settings, Operands(*inputs.xs, *inputs.weights)._replace(positions=inputs.positions)
         )

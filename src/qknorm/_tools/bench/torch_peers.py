@@ -1,5 +1,6 @@
 """The peers that run in PyTorch, each with its tables built and compiled for the exact shapes."""
 
+import copy
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .forms import OTHERS
 from .grid import COMPILED, EAGER, Contender, Unavailable
 from .inputs import EPS, Inputs
 
@@ -25,8 +27,9 @@ def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _transformers(inputs: Inputs, name: str, wrap: Callable[..., Any]) -> Iterator[Contender]:
-    gemma = installed("transformers.models.gemma3.modeling_gemma3")
-    return gemma_stage(inputs, name, gemma.Gemma3RMSNorm, gemma.apply_rotary_pos_emb, wrap)
+    if inputs.case.model not in OTHERS:
+        gemma = installed("transformers.models.gemma3.modeling_gemma3")
+        yield from gemma_stage(inputs, name, gemma.Gemma3RMSNorm, gemma.apply_rotary_pos_emb, wrap)
 
 
 def gemma_stage(
@@ -72,7 +75,7 @@ def transformers_compiled(inputs: Inputs) -> Iterator[Contender]:
 
 
 def plain_compiled(inputs: Inputs) -> Iterator[Contender]:
-    if inputs.rotates:  # without RoPE it is transformers' code
+    if inputs.case.op == "qk_norm":  # for rms_norm it is transformers' code
         yield from inputs.contenders(PLAIN, _compile(inputs.formula))
 
     @_compile
@@ -85,12 +88,19 @@ def plain_compiled(inputs: Inputs) -> Iterator[Contender]:
 
 
 def functional(inputs: Inputs) -> Iterator[Contender]:
+    """PyTorch's own norms, for the forms that are nothing more."""
     if inputs.rotates:
         return
-    rms_norm, x, weight = torch.nn.functional.rms_norm, inputs.xs[0], 1 + inputs.weights[0]
-    shape, leaves = weight.shape, [t.detach().requires_grad_() for t in (x, weight)]
-    yield Contender(
-        FUNCTIONAL, "forward", lambda: (rms_norm(x, shape, weight, EPS),), setting=torch.no_grad
-    )
-    step = inputs.training(lambda: (rms_norm(leaves[0], shape, leaves[1], EPS),), leaves)
-    yield Contender(FUNCTIONAL, "train", step)
+    n, layer = len(inputs.xs), inputs.form.norm.kind == "layer"
+    norm = torch.nn.functional.layer_norm if layer else torch.nn.functional.rms_norm
+
+    def norms(*tensors: Tensor) -> list[Tensor]:
+        return [
+            norm(x, x.shape[-1:], *tensors[n + i :: n], eps=EPS) for i, x in enumerate(tensors[:n])
+        ]
+
+    own = copy.copy(inputs)
+    own.weights = [w + inputs.form.norm.weight_offset for w in inputs.weights[:n]] + inputs.weights[
+        n:
+    ]
+    yield from own.contenders("F.layer_norm" if layer else FUNCTIONAL, norms)
