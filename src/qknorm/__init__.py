@@ -10,8 +10,8 @@ from ._spec.settings import LayerConfig, Norm, Rope, RopeTable
 
 __version__ = "0.1.0"
 
-# The submodules `torch` and `flax` are public too. They are left out so that `import *` loads no
-# framework.
+# The submodules `torch`, `flax` and `nnx` are public too. They are left out so that `import *`
+# loads no framework.
 __all__ = [
     "LayerConfig",
     "Norm",
@@ -43,6 +43,7 @@ _LOADED_ON_USE = {
 
 if TYPE_CHECKING:
     from . import flax as flax
+    from . import nnx as nnx
     from . import torch as torch
     from ._layers.config import load_config
     from ._monitor import monitor
@@ -53,7 +54,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        if name in ("torch", "flax"):
+        if name in ("torch", "flax", "nnx"):
             return importlib.import_module(f".{name}", __name__)
         if name in _LOADED_ON_USE:
             return getattr(importlib.import_module(_LOADED_ON_USE[name], __name__), name)

@@ -1,9 +1,14 @@
 """What is particular to the Flax layers, and conversion to and from PyTorch."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.flax
+import safetensors.numpy
+import safetensors.torch
 import torch
 from backends import DTYPES
 from cases import random_call, same_bits
@@ -53,6 +58,30 @@ def test_conversion_loses_nothing_either_way(config, kind, dtype):
     torch.testing.assert_close(back, state, rtol=0, atol=0)
     assert jax.tree.all(jax.tree.map(same_bits, params_from_torch(back, config), params))
     assert all(x.is_contiguous() for x in back.values())  # as safetensors needs
+
+
+@pytest.mark.parametrize("library", [safetensors.numpy, safetensors.flax])
+def test_safetensors_load_without_pytorch(library, tmp_path, monkeypatch):
+    config, file = small_config(), tmp_path / "block.safetensors"
+    state = qknorm.torch.Block(config).bfloat16().state_dict()
+    safetensors.torch.save_file(state := {n: torch.randn_like(x) for n, x in state.items()}, file)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "torch", None)
+        params = params_from_torch(library.load_file(file), config)
+    torch.testing.assert_close(params_to_torch(params, config), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["Block", "Attention", "QKNorm"])
+def test_parameters_are_made_in_param_dtype_and_results_keep_the_inputs(kind):
+    module = getattr(qknorm.flax, kind)(small_config(), param_dtype=jnp.bfloat16)
+    inputs = [jnp.ones((2, 4, 8))] * 2 if kind == "QKNorm" else [jnp.ones((1, 2, 12))]
+    y, variables = jax.eval_shape(
+        module.init_with_output, jax.random.key(0), *inputs, jnp.arange(2)
+    )
+    assert {x.dtype.name for x in jax.tree.leaves(variables)} == {"bfloat16"}
+    assert {x.dtype.name for x in jax.tree.leaves(y)} == {"float32"}
+    with pytest.raises(TypeError, match=r"param_dtype must be one of .* but got torch\.float16"):
+        type(module)(small_config(), param_dtype=torch.float16)
 
 
 def test_conversion_gives_each_norm_its_official_name():

@@ -29,6 +29,7 @@ CONFIGS = {
     "wide-window": small_config(window=70, num_kv_heads=1),
     "own-key-alone": small_config(window=1, num_kv_heads=4),
     "gemma2": small_config(window=5, norm=None, soft_cap=2.0),
+    "scaled-rope": small_config(rope=Rope(frequencies=(0.9, 0.2, 0), magnitude=1.2)),
     "olmo-without-rope": small_config(norm=Norm(extent="projection", weight_offset=0), rope=None),
 }
 

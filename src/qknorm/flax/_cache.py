@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._layers.arguments import cache_shape, check_room
+from .._layers.jax_dtypes import float_dtype
 from .._layers.visibility import HIDDEN, Tokens
 from .._spec.settings import Array, LayerConfig
-from .._spec.validate import FLOATS
 
 
 class Cache(NamedTuple):
@@ -29,8 +29,7 @@ class Cache(NamedTuple):
 
 def empty(config: LayerConfig, batch: int, max_tokens: int, dtype: Any) -> Cache:
     shape = cache_shape(config, batch, max_tokens)
-    if (name := jnp.dtype(dtype).name) not in FLOATS:
-        raise TypeError(f"dtype must be one of {', '.join(FLOATS)}, but got {name}")
+    float_dtype("dtype", dtype)
     tokens = Tokens(jnp.full(shape[:2], HIDDEN, jnp.int32), jnp.zeros(shape[:2], int))
     return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.int32(0), tokens)
 

@@ -3,9 +3,11 @@
 Values only move, so nothing is lost, and dtypes are kept.
 """
 
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -64,21 +66,29 @@ def _block_links(config: LayerConfig) -> Iterator[_Link]:
 
 
 def params_from_torch(state_dict: Mapping[str, Any], config: LayerConfig) -> dict[str, Any]:
-    """The `params` tree, of NumPy arrays, for the state dict of a Block, Attention or QKNorm."""
-    torch, leaves = require("torch", "torch"), {}
+    """The `params` tree, of NumPy arrays, for the state dict of a Block, Attention or QKNorm.
+
+    Its values may be PyTorch's, NumPy's or JAX's. Only the first need PyTorch.
+    """
+    leaves = {}
     for link in _links("state_dict", state_dict, config):
         parts = []
         for name in (f"{name}.weight" for name in link.names):
-            if not isinstance(x := state_dict[name], torch.Tensor):
-                raise TypeError(f"{name} must be a PyTorch tensor, but got {type_name(x)}")
-            _check_shape(name, x, link.shape)
-            parts.append(x.detach().cpu().reshape(link.split).permute(link.axes))
-        x = torch.stack(parts).squeeze(0)
-        bfloat16 = x.dtype == torch.bfloat16
-        leaves[link.path] = (
-            x.view(torch.int16).numpy().view(jnp.bfloat16) if bfloat16 else x.numpy()
-        )
+            _check_shape(name, x := _as_numpy(name, state_dict[name]), link.shape)
+            parts.append(x.reshape(link.split).transpose(link.axes))
+        leaves[link.path] = np.array(parts if parts[1:] else parts[0], order="C")
     return unflatten_dict(leaves, sep="/")
+
+
+def _as_numpy(name: str, x: Any) -> Array:
+    if isinstance(x, (np.ndarray, jax.Array)):
+        return np.asarray(x)
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} must be a PyTorch, NumPy or JAX array, but got {type_name(x)}")
+    x = x.detach().cpu()
+    bfloat16 = x.dtype == torch.bfloat16
+    return x.view(torch.int16).numpy().view(jnp.bfloat16) if bfloat16 else x.numpy()
 
 
 def params_to_torch(params: Mapping[str, Any], config: LayerConfig) -> dict[str, Any]:

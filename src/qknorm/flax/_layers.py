@@ -1,5 +1,6 @@
 """Gemma 3's attention and block, with the official parameter tree."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,22 +11,25 @@ from .._frontends import jax as arrays
 from .._layers.arguments import can_overfill, check_cache, check_inputs
 from .._layers.visibility import HIDDEN, Tokens
 from .._op import rms_norm
-from .._spec.settings import Array, LayerConfig
+from .._spec.settings import Array
 from . import _cache
 from ._cache import Cache
 from ._core import attend
 from ._norms import Layer, Scale, apply_qk_norm
 
 
-def _matrix(module: nn.Module, name: str, shape: tuple[int, ...], fan_in: int, x: Array) -> Array:
-    """Parameters are made in float32, and used in the input's dtype."""
+def _matrix(
+    module: "Weights | GeGLU", name: str, shape: tuple[int, ...], fan_in: int, x: Array
+) -> Array:
+    """Parameters are made in `param_dtype`, and used in the input's dtype."""
     start = nn.initializers.normal(fan_in**-0.5)
-    return jnp.asarray(module.param(name, start, shape, jnp.float32)).astype(x.dtype)
+    return jnp.asarray(module.param(name, start, shape, module.param_dtype)).astype(x.dtype)
 
 
 class Weights(nn.Module):
     shape: tuple[int, ...]
     fan_in: int
+    param_dtype: Any
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -62,15 +66,16 @@ class Attention(CachingLayer):
                 x = _cache.guarded(cache, x)
         queries, keys = _tokens(x, mask, segment_ids, cache)
 
+        weights = partial(Weights, param_dtype=self.param_dtype)
         if heads == config.num_kv_heads:
-            wq, wk, wv = Weights((3, heads, embed, d), embed, name="qkv_einsum")(x)
+            wq, wk, wv = weights((3, heads, embed, d), embed, name="qkv_einsum")(x)
         else:
-            wq = Weights((heads, embed, d), embed, name="q_einsum")(x)
-            wk, wv = Weights((2, config.num_kv_heads, embed, d), embed, name="kv_einsum")(x)
+            wq = weights((heads, embed, d), embed, name="q_einsum")(x)
+            wk, wv = weights((2, config.num_kv_heads, embed, d), embed, name="kv_einsum")(x)
         # Padding may hold anything, and a weight of zero would not stop a NaN.
         real = x if mask is None else jnp.where(mask[..., None], x, 0)
         q, k, v = (jnp.einsum("bte,hed->bthd", *p) for p in ((x, wq), (real, wk), (real, wv)))
-        q, k = apply_qk_norm(config, q, k, positions)
+        q, k = apply_qk_norm(self, q, k, positions)
 
         if cache is not None:
             past, cache = cache, _cache.append(cache, k, v, keys)
@@ -79,7 +84,7 @@ class Attention(CachingLayer):
             else:
                 k, v, keys = _cache.with_past(past, k, v, keys)
         y = attend(config, q, k, v, queries, keys) if x.size else q
-        wo = Weights((heads, d, embed), heads * d, name="attn_vec_einsum")(x)
+        wo = weights((heads, d, embed), heads * d, name="attn_vec_einsum")(x)
         y = jnp.einsum("bthd,hde->bte", y, wo)
         return y if cache is None else (y, cache)
 
@@ -99,9 +104,7 @@ def _tokens(
     return Tokens(order, segment), Tokens(shown, segment)
 
 
-class GeGLU(nn.Module):
-    config: LayerConfig
-
+class GeGLU(Layer):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         embed, hidden = self.config.embed_dim, self.config.hidden_dim
@@ -124,13 +127,14 @@ class Block(CachingLayer):
         cache: Cache | None = None,
     ) -> Any:
         """The arguments and the result are those of `Attention`."""
-        config = self.config
+        config, dtype = self.config, self.param_dtype
         check_inputs(arrays, config, x, None, None)
 
         def norm(name: str, x: Array) -> Array:
-            return rms_norm(x, Scale(config.embed_dim, name=name)(x), eps=config.block_eps)
+            scale = Scale(config.embed_dim, dtype, name=name)(x)
+            return rms_norm(x, scale, eps=config.block_eps)
 
-        y = Attention(config, name="attn")(
+        y = Attention(config, param_dtype=dtype, name="attn")(
             norm("pre_attention_norm", x),
             positions,
             mask=mask,
@@ -140,5 +144,6 @@ class Block(CachingLayer):
         if cache is not None:
             y, cache = y
         x = x + norm("post_attention_norm", y)
-        x = x + norm("post_ffw_norm", GeGLU(config, name="mlp")(norm("pre_ffw_norm", x)))
+        y = GeGLU(config, param_dtype=dtype, name="mlp")(norm("pre_ffw_norm", x))
+        x = x + norm("post_ffw_norm", y)
         return x if cache is None else (x, cache)

@@ -1,11 +1,13 @@
 """The norms as modules."""
 
+from dataclasses import field
 from typing import Any
 
 import jax.numpy as jnp
 from flax import linen as nn
 
 from .._layers.arguments import check_head_dim, weight_sizes
+from .._layers.jax_dtypes import float_dtype, for_input
 from .._op import qk_norm
 from .._spec.settings import Array, LayerConfig, check_config
 
@@ -14,31 +16,36 @@ class Scale(nn.Module):
     """Holds a norm's weight, which starts where the multiplier is 1."""
 
     size: int
+    param_dtype: Any
     offset: float = 1.0
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         """The weight in a dtype that goes with `x`."""
         start = nn.initializers.constant(1.0 - self.offset)
-        scale = jnp.asarray(self.param("scale", start, (self.size,), jnp.float32))
-        return scale if scale.dtype == getattr(x, "dtype", None) else scale.astype(jnp.float32)
+        return for_input(jnp.asarray(self.param("scale", start, (self.size,), self.param_dtype)), x)
 
 
 class Layer(nn.Module):
+    """Parameters are made in `param_dtype`. The input's dtype is the one that is computed in."""
+
     config: LayerConfig
+    param_dtype: Any = field(default=jnp.float32, kw_only=True)
 
     def __post_init__(self) -> None:
         check_config(self.config)
+        float_dtype("param_dtype", self.param_dtype)
         super().__post_init__()
 
 
-def apply_qk_norm(config: LayerConfig, q: Array, k: Array, positions: Array) -> tuple[Array, Array]:
-    """For a compact method, whose module gains `_query_norm` and `_key_norm`."""
+def apply_qk_norm(layer: Layer, q: Array, k: Array, positions: Array) -> tuple[Array, Array]:
+    """For a compact method of `layer`, which gains `_query_norm` and `_key_norm`."""
+    config = layer.config
     weights: list[Any] = [None, None]
     if config.norm is not None:
         names, offset = ("_query_norm", "_key_norm"), config.norm.weight_offset
         sizes = zip(weight_sizes(config), names, strict=True)
-        weights = [Scale(size, offset, name=name)(q) for size, name in sizes]
+        weights = [Scale(size, layer.param_dtype, offset, name=name)(q) for size, name in sizes]
     return qk_norm(
         q,
         k,
@@ -61,4 +68,4 @@ class QKNorm(Layer):
     def __call__(self, q: Array, k: Array | None, positions: Array | None) -> tuple[Array, Array]:
         """`q` is `[..., T, H, d]`, `k` is `[..., T, Hkv, d]` and `positions` is `[..., T]`."""
         check_head_dim(self.config, q)
-        return apply_qk_norm(self.config, q, k, positions)
+        return apply_qk_norm(self, q, k, positions)

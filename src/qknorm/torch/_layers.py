@@ -9,6 +9,7 @@ from torch.nn.functional import gelu
 from .._frontends.torch import tensors
 from .._layers.arguments import cache_shape, can_overfill, check_cache, check_inputs, check_room
 from .._layers.visibility import HIDDEN, Tokens
+from .._op import qk_norm
 from .._spec.settings import LayerConfig, check_config
 from . import _cache
 from ._cache import Cache
@@ -87,6 +88,25 @@ class Attention(WithQKNorm):
             _cache.append(cache, k, v, keys, unmasked)
             k, v, keys = seen
         return self.o_proj(self.core(q, k, v, queries, keys, unmasked).flatten(2))
+
+    def _qk_norm(
+        self,
+        q: Tensor,
+        k: Tensor,
+        positions: Tensor | None,
+        out: tuple[Tensor, Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        config = self.config
+        return qk_norm(
+            q,
+            k,
+            *self._weights(q, k),
+            rope=config.rope,
+            positions=None if config.rope is None else positions,
+            query_scale=config.query_scale,
+            norm=config.norm,
+            out=out,
+        )
 
 
 def _local(x: Any) -> Tensor:

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from .._frontends.torch.tensors import for_input
-from .._layers.arguments import check_head_dim, weight_sizes
+from .._layers.arguments import weight_sizes
+from .._layers.stage import DEFAULT, Stage
 from .._op import qk_norm, rms_norm
-from .._spec.settings import LayerConfig, check_config
+from .._spec.settings import LayerConfig, Norm, Rope, RopeTable
 
 
 class Weight(nn.Module):
@@ -48,41 +49,54 @@ class WithQKNorm(nn.Module):
             for size in weight_sizes(self.config)
         )
 
-    def _qk_norm(
-        self,
-        q: Tensor,
-        k: Tensor | None,
-        positions: Tensor | None,
-        out: tuple[Tensor, Tensor] | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        config, q_norm, k_norm = self.config, self.q_norm, self.k_norm
-        return qk_norm(
-            q,
-            k,
+    def _weights(self, q: Tensor, k: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        q_norm, k_norm = self.q_norm, self.k_norm
+        return (
             None if q_norm is None else for_input(q_norm.weight, q),
             None if k_norm is None or k is None else for_input(k_norm.weight, k),
-            rope=config.rope,
-            positions=None if config.rope is None else positions,
-            query_scale=config.query_scale,
-            norm=config.norm,
-            out=out,
         )
 
 
-class QKNorm(WithQKNorm):
-    """Norm, RoPE and the query scale of one layer. Attention then needs `scale=1.0`.
+class QKNorm(Stage, WithQKNorm):
+    """Norm, RoPE and the query scale of one layer, from `head_dim` or from a `LayerConfig`.
 
-    The parameters are `q_norm.weight` and `k_norm.weight`; there are none if `config.norm` is None.
+    The parameters are `q_norm.weight` and `k_norm.weight`; there are none if `norm` is None.
+
+    Args:
+        config: Stands for all the other arguments but `heads_first`.
+        norm: `Norm()` by default.
+        rope: `None` by default.
+        query_scale: 1 by default. With any other, attention needs `scale=1.0`.
+        num_heads: Needed for a norm over the whole projection. Each call is checked against it.
+        num_kv_heads: The same for the keys; `num_heads` by default.
+        heads_first: Queries and keys are `[..., H, T, d]`, not `[..., T, H, d]`.
     """
 
-    def __init__(self, config: LayerConfig) -> None:
+    def __init__(
+        self,
+        config: LayerConfig | None = None,
+        *,
+        head_dim: int = DEFAULT,
+        norm: Norm | None = DEFAULT,
+        rope: Rope | None = DEFAULT,
+        query_scale: float = DEFAULT,
+        num_heads: int | None = DEFAULT,
+        num_kv_heads: int | None = DEFAULT,
+        heads_first: bool = False,
+    ) -> None:
         super().__init__()
-        self.config = check_config(config)
+        self._configure(
+            config, heads_first, head_dim=head_dim, norm=norm, rope=rope, query_scale=query_scale,
+            num_heads=num_heads, num_kv_heads=num_kv_heads,
+        )  # fmt: skip
         self._add_norms()
 
     def forward(
-        self, q: Tensor, k: Tensor | None, positions: Tensor | None
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        positions: Tensor | None = None,
+        rope: Rope | RopeTable | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """`q` is `[..., T, H, d]`, `k` is `[..., T, Hkv, d]` and `positions` is `[..., T]`."""
-        check_head_dim(self.config, q)
-        return self._qk_norm(q, k, positions)
+        """The arguments are `qk_norm`'s. A `rope` serves this call in place of the module's."""
+        return qk_norm(q, k, *self._weights(q, k), **self._settings_for(q, k, positions, rope))
