@@ -230,7 +230,7 @@ def test_out_and_other_frameworks_are_refused():
     arguments, _, arrays, _ = jax_call()
     with pytest.raises(ValueError, match="out= does not work with JAX"):
         qknorm.qk_norm(**arrays, out=(arrays["q"], arrays["k"]))
-    with pytest.raises(TypeError, match="positions must be a JAX array.*list"):
+    with pytest.raises(TypeError, match=r"positions must be a JAX array.*list"):
         qknorm.qk_norm(**arrays | {"positions": arguments["positions"].tolist()})
 
 

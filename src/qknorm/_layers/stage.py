@@ -24,7 +24,7 @@ class Stage:
     _from_settings = False
     _checks_heads = False
 
-    def _configure(self, config: LayerConfig | None, heads_first: bool, **settings: Any) -> None:
+    def _configure(self, config: Any, heads_first: bool, **settings: Any) -> None:
         given = {name: value for name, value in settings.items() if value is not DEFAULT}
         self.heads_first = flag("heads_first", heads_first)
         if config is None:

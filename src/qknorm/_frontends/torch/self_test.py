@@ -52,7 +52,7 @@ def _example(kind: Kind) -> tuple[Call, Arrays]:
     generator = torch.Generator().manual_seed(0)  # the caller's random state is left alone
     longest = max(prod(entry.shape) for entry in kind.entries if entry is not None)
     length = max(2, min(_MOST_TOKENS, _ELEMENTS // max(1, longest)))
-    tokens = dict.fromkeys(("q", "k"), (_ROWS, length))
+    tokens: dict[str, tuple[int, ...]] = dict.fromkeys(("q", "k"), (_ROWS, length))
     tokens |= dict.fromkeys(("positions", "cos", "sin"), (1, length))
     farthest = _TABLE_LENGTH if kind.looks_up() else 2**31
     if kind.looks_up():

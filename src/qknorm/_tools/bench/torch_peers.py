@@ -92,6 +92,7 @@ def functional(inputs: Inputs) -> Iterator[Contender]:
     if inputs.rotates:
         return
     n, layer = len(inputs.xs), inputs.form.norm.kind == "layer"
+    norm: Callable[..., Tensor]
     norm = torch.nn.functional.layer_norm if layer else torch.nn.functional.rms_norm
 
     def norms(*tensors: Tensor) -> list[Tensor]:
@@ -99,8 +100,6 @@ def functional(inputs: Inputs) -> Iterator[Contender]:
             norm(x, x.shape[-1:], *tensors[n + i :: n], eps=EPS) for i, x in enumerate(tensors[:n])
         ]
 
-    own = copy.copy(inputs)
-    own.weights = [w + inputs.form.norm.weight_offset for w in inputs.weights[:n]] + inputs.weights[
-        n:
-    ]
+    own, offset = copy.copy(inputs), inputs.form.norm.weight_offset
+    own.weights = [w + offset for w in inputs.weights[:n]] + inputs.weights[n:]
     yield from own.contenders("F.layer_norm" if layer else FUNCTIONAL, norms)
