@@ -115,6 +115,9 @@ def test_positions_reach_the_end_of_the_configs_context(context):
         (TINY | {"model_type": "qwen3", "rope_scaling": {"type": "novel"}}, "", "but got 'novel'"),
         (TINY | {"model_type": "qwen3", "head_dim": 10**9}, "", "over the limit"),
         (TINY | {"model_type": "olmoe", "clip_qkv": 8}, "", "clip_qkv is set"),
+        (TINY | {"model_type": "qwen3", "rope_theta": None}, "", "gives no rope_theta"),
+        (TINY | {"model_type": "qwen3", "rms_norm_eps": None}, "", "lack rms_norm_eps"),
+        (TINY | {"layer_types": ["full_attention"]}, "--layer 1", "layer 1 is local or global"),
     ],
 )
 def test_a_config_that_gives_no_stage_is_refused(config, flags, words, capsys):

@@ -13,7 +13,6 @@ from .._util.texts import count_in, section
 from .._util.values import count, number
 from .families import FAMILIES, MAX_LAYERS, Family
 
-_SWITCHES = ("sliding_window", "num_kv_shared_layers", "use_qk_norm")
 _ROPE_KEYS = (
     *("rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq"),
     *("partial_rotary_factor", "max_position_embeddings", "original_max_position_embeddings"),
@@ -169,17 +168,12 @@ def architecture_of(config: Mapping[str, Any], default_type: str | None = None) 
     text = section(config, "text_config")
     name = text.get("model_type") or config.get("model_type") or default_type
     name = None if name is None else str(name).removesuffix("_text")
-    whole = text or config
-    # A null is as good as no key, except where it turns something off.
-    given = _given(whole) | {key: whole[key] for key in _SWITCHES if key in whole}
+    given = dict(text or config)
     if name not in FAMILIES:
         return Architecture(name, None, None, given)
     family = FAMILIES[name]
-    defaults = _given(rope_families.FAMILIES[name].defaults) | dict(family.defaults)
-    if "rope_scaling" in whole:  # even as null, it says all there is to say
+    # Only a key that is left out takes its default: a null says that there is no such setting.
+    defaults = {**rope_families.FAMILIES[name].defaults, **family.defaults}
+    if "rope_scaling" in given:
         defaults.pop("rope_parameters", None)
     return Architecture(name, family, family.offset, defaults | given)
-
-
-def _given(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if value is not None}

@@ -42,6 +42,9 @@ def _layer(architecture: Architecture, index: int) -> LayerConfig:
         raise ValueError(f"{heads} heads of {d} are over the limit of {_MAX_WIDTH:,} channels")
     if own.settings.get("clip_qkv") is not None:
         raise ValueError("clip_qkv is set, but a stage that clips its heads cannot be checked")
+    kind = own.layer_type(index)
+    if kind is None and "sliding_window_pattern" in family.defaults:
+        raise ValueError(f"layer_types does not say whether layer {index} is local or global")
     has_kv_heads = own.settings.get("num_key_value_heads") is not None
     norm = Norm(eps=own.eps(), weight_offset=family.offset, extent=family.extent)
     return LayerConfig(
@@ -51,6 +54,6 @@ def _layer(architecture: Architecture, index: int) -> LayerConfig:
         num_kv_heads=own.count("num_key_value_heads") if has_kv_heads else heads,
         head_dim=d,
         query_scale=own.query_scale(d),
-        rope=own.rope(own.layer_type(index), d),
+        rope=own.rope(kind, d),
         norm=norm if own.has_qk_norm() else None,
     )

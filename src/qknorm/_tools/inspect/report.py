@@ -108,7 +108,8 @@ def lines(report: Inspection) -> Iterator[str]:
         if not report.differences:
             yield "The two checkpoints agree, to within rounding."
         if report.not_compared:
-            yield f"Not compared, since not both give it: {', '.join(report.not_compared)}"
+            settings = ", ".join(report.not_compared)
+            yield f"Not compared, since a file does not give it in a known form: {settings}"
 
 
 def _table(report: Inspection) -> Iterator[str]:
