@@ -81,10 +81,10 @@ def accelerated(model):
 
 
 @pytest.mark.parametrize("make", [derived, accelerated])
-def test_an_optimizer_inside_another_takes_one_step(make):
+def test_an_optimizer_inside_another_takes_one_step(make, tmp_path):
     optimizer = make(model := GPT())
-    with qknorm.monitor(model, optimizer=optimizer) as m:
-        m.step = 7
+    with qknorm.monitor(model, optimizer=optimizer, log=tmp_path / "log") as m:
+        m.step = np.int64(7)  # as a checkpoint may hold it
         for _ in range(2):
             train_step(model, optimizer, padded_ids())
     assert [record.step for record in m.records] == [7, 8]

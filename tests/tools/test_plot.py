@@ -55,7 +55,7 @@ def rows(text):
 
 def test_the_terminal_shows_each_layer_against_the_step(shown):
     found = rows(shown(GROWING))
-    assert ["calm", "▂▂▂▂▂", "2"] in found and ["wild", "▁▅█!x", "inf"] in found
+    assert ["calm", "▂▂▂▂▂", "2"] in found and ["wild", "▁▅█!x", "not", "finite"] in found
     assert ["calm", "▅▅▅▅▅", "0.5"] in found and ["wild", "█▁▁▁█", "1"] in found
     assert ["step", "0", "40"] in found
     assert ["wild", "4,000.00", "30", "30", "40", "0.000"] in found
@@ -98,8 +98,9 @@ def test_the_last_releases_log_opens_whole(shown):
         lambda data: data.replace(b"\n", b"\r"),
         lambda data: data.decode().encode("utf-16"),
         lambda data: b"".join(data.splitlines(keepends=True)[::-1]),
+        lambda data: data.replace(b', "layers"', b'.0, "layers"'),
     ],
-    ids=["being written", "just begun", "no last newline", "Windows", "CR", "UTF-16", "reversed"],
+    ids=["growing", "just begun", "no newline", "Windows", "CR", "UTF-16", "reversed", "floats"],
 )
 def test_a_log_as_it_may_be_found_gives_the_same_picture(shown, edit):
     assert shown(edit(GROWING)) == shown(GROWING)
@@ -140,6 +141,7 @@ BAD = {
     "line 1 holds a list": b"[1]\n",
     "line 1 has version 2": GROWING.replace(b'"version": 1', b'"version": 2'),
     "line 2 has the step '10'": GROWING.replace(b'"step": 10', b'"step": "10"'),
+    "line 2 has the step 10.5": GROWING.replace(b'"step": 10', b'"step": 10.5'),
     "line 1 has no layers": line(0),
     "no list of numbers for max_logit of calm": GROWING.replace(b"2.0]", b'"2"]'),
     "line 6 is not valid JSON": GROWING + GROWING[:50] + b"\n" + GROWING,

@@ -59,7 +59,7 @@ def _show(title: str, history: History, threshold: float) -> None:
         extreme.at(cells, columns, values.T)
         for name, row in zip(names, cells.T, strict=True):
             symbols = "".join(" " if math.isnan(x) else symbol(x) for x in row)
-            latest = next((f"{x:,.4g}" for x in row[::-1] if not math.isnan(x)), "")
+            latest = next((_figure(x) for x in row[::-1] if not math.isnan(x)), "")
             line = Text(symbols)
             line.highlight_regex(f"[{_PAST}{_NOT_FINITE}]", "bold red")
             console.print(Text.assemble(f"{name:<{left}}  ", line, f"  {latest}"), soft_wrap=True)
@@ -92,6 +92,12 @@ def _show(title: str, history: History, threshold: float) -> None:
         for layer in history.layers.values()
     )
     say(f"{past} of {len(names)} layers passed the threshold of {threshold:,g}.", "")
+
+
+def _figure(value: float) -> str:
+    if math.isinf(value):
+        return "not finite"
+    return f"{value:,.0f}" if 1e3 <= value < 1e7 else f"{value:.4g}"
 
 
 def _columns(steps: NDArray[np.int64], room: int) -> NDArray[np.intp]:

@@ -69,7 +69,7 @@ def in_chunks(tokens: int, rows_at_once: int = _MAX_ROWS) -> Iterator[slice]:
 
 def _totals(call: AttentionCall) -> Totals:
     dtype = torch.promote_types(call.q.dtype, torch.float32)
-    q, k = call.q.to(dtype), call.k.to(dtype).contiguous()
+    q, k = call.q.to(dtype).contiguous(), call.k.to(dtype).contiguous()
     batch = max(len(q), len(k))
     (heads, tokens), (kv_heads, slots) = q.shape[1:3], k.shape[1:3]
     most_logits = _CPU_LOGITS if q.device.type == "cpu" else _DEVICE_LOGITS

@@ -107,7 +107,7 @@ class Monitor(ABC):
     def _record(self, step: int, tally: Tally, first_place: int) -> None:
         """The records from `first_place` on are of steps that ran alongside this one."""
         tally = ranks.gathered(tally, self._group)
-        record = Record(step, tally.layers())
+        record = Record(int(step), tally.layers())
         with self._lock:
             if record.layers:
                 self._latest = record

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
@@ -36,7 +37,7 @@ class Sdpa(NamedTuple):
 
     def call(self, has_heads: bool, is_self: bool | None, scale_in_q: float) -> AttentionCall:
         """Three axes are `[H, T, d]` if `has_heads`. `is_self` is None where it is not known."""
-        leading = torch.broadcast_shapes(self.query.shape[:-3], self.key.shape[:-3])
+        leading = np.broadcast_shapes(self.query.shape[:-3], self.key.shape[:-3])
         one_head = max(self.query.ndim, self.key.ndim) == 3 and not (has_heads or self.enable_gqa)
 
         def batched(x: Tensor) -> Tensor:
