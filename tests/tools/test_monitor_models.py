@@ -3,6 +3,7 @@
 import warnings
 from unittest import mock
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -123,11 +124,29 @@ class Projecting(nn.Module):
 
 
 @pytest.mark.parametrize("is_self", [True, False])
-def test_hidden_keys_are_padded_queries_in_self_attention_alone(is_self):
+@pytest.mark.parametrize("adapted", [False, True])
+def test_hidden_keys_are_padded_queries_in_self_attention_alone(is_self, adapted):
     model, x = Projecting(), torch.randn(2, T, 8)
+    if adapted:
+        lora = peft.LoraConfig(r=4, target_modules=["q", "kv"], init_lora_weights=False)
+        peft.inject_adapter_in_model(lora, model)
     context = x if is_self else torch.randn(2, T, 8)
     expected = whole_matrix(*model.heads(x, context)[:2], BOTH_REAL if is_self else KEYS)
     assert_figures(one_record(model, x, context), {"Projecting": expected})
+
+
+@pytest.mark.parametrize("is_self", [True, False])
+def test_the_same_holds_with_the_heads_folded_into_the_batch(is_self):
+    class Folding(Projecting):
+        def forward(self, x, context):
+            mask = KEYS.expand(-1, 2, -1, -1).flatten(0, 1)
+            return scaled_dot_product_attention(*self.heads(x, context).flatten(1, 2), mask)
+
+    model, x = Folding(), torch.randn(2, T, 8)
+    context = x if is_self else torch.randn(2, T, 8)
+    seen = (BOTH_REAL if is_self else KEYS).repeat_interleave(2, 0)
+    expected = whole_matrix(*model.heads(x, context)[:2].flatten(1, 2)[:, :, None], seen)
+    assert_figures(one_record(model, x, context), {"Folding": expected})
 
 
 @pytest.mark.parametrize("tokens", [1, 3])

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,21 +73,38 @@ def _first_of_causal_bias(mask: Any) -> int | None:
     return mask.seq_len_kv - mask.seq_len_q if is_lower else 0
 
 
+class _Run(NamedTuple):
+    """Linear layers in a row that have one input."""
+
+    input: Callable[[], Tensor | None] = lambda: None  # a weak reference
+    layers: int = 0
+    width: int = 0
+    numel: int = 0
+
+
 class Projections:
-    """The latest run of linear layers on one input. In self-attention it makes q, k and v."""
+    """The latest run of linear layers. In self-attention it makes q, k and v."""
 
     def __init__(self) -> None:
-        self._input: weakref.ref[Tensor] | None = None
-        self._widths: list[int] = []
+        self._run = self._before = _Run()
+        self._bottleneck: weakref.ref[Tensor] | None = None
 
     def after_linear(self, x: Tensor, output: Tensor) -> None:
-        if self._input is None or self._input() is not x:
-            self._input, self._widths = weakref.ref(x), []
-        self._widths.append(output.size(-1))
+        if self._bottleneck is not None and self._bottleneck() is x:
+            self._run, self._bottleneck = self._before, None  # a low-rank adapter's two halves
+            return
+        self._before = self._run
+        run = self._run if self._run.input() is x else _Run(weakref.ref(x))
+        width, numel = output.size(-1), output.numel()
+        self._run = _Run(run.input, run.layers + 1, run.width + width, run.numel + numel)
+        self._bottleneck = weakref.ref(output) if width < x.size(-1) else None
 
     def made(self, sdpa: Sdpa) -> bool:
+        """By three layers, or by fewer that give enough for all three."""
         width = sum(x.size(-1) * (x.size(-3) if x.ndim > 3 else 1) for x in sdpa[:3])
-        return len(self._widths) >= 3 or sum(self._widths) >= width
+        # With three axes the heads may hide in the batch, where the width misses them.
+        numel = sum(x.numel() // max(1, x.size(-2)) for x in sdpa[:3]) * sdpa.query.size(-2)
+        return self._run.layers >= 3 or (self._run.width >= width and self._run.numel >= numel)
 
 
 def multi_head_call(given: dict[str, Any]) -> AttentionCall:
