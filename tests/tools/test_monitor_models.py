@@ -312,6 +312,23 @@ class Router(nn.Module):
         return (x @ self.gate).softmax(-1) @ self.experts
 
 
+class Weights(nn.Module):
+    def forward(self, x):
+        return x[..., : x.shape[1]].softmax(-1)
+
+
+class Mixer(nn.Module):
+    """Its weights come from no product of its own, as with hyper-connections."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = Weights()
+
+    def forward(self, x):
+        y = x @ torch.eye(16)
+        return self.weights(x) @ y
+
+
 def said_in_three_steps(model, *args):
     with warnings.catch_warnings(record=True, action="always") as said, qknorm.monitor(model) as m:
         for _ in range(3):
@@ -331,7 +348,7 @@ def traced():
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace")
 @pytest.mark.parametrize("unseen", [Head, KernelAttention, Hidden, traced])
 def test_attention_that_cannot_be_seen_gets_one_warning_that_names_it(unseen):
-    model = nn.Sequential(GPT(), unseen(), Router(), unseen())
+    model = nn.Sequential(GPT(), unseen(), Router(), unseen(), Mixer())
     model[0].never_called = KernelAttention()
     (message,), records = said_in_three_steps(model, padded_ids())
     assert "the attention of 1, 3 is left out" in message

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .modules import running_module
+from .modules import callers, running_module
 from .observer import Observer
 
 _REASON = "it makes no call of scaled_dot_product_attention that can be seen"
@@ -49,7 +49,8 @@ class Unseen:
 
     def after_operation(self, name: str, args: tuple[Any, ...]) -> None:
         if name == "softmax" and args and isinstance(args[0], Tensor) and args[0].ndim >= 3:
-            self._weighted = self._multiplied
+            module = next((m for m in callers(nn.Module) if not isinstance(m, nn.Softmax)), None)
+            self._weighted = module if module is self._multiplied else None
         elif name in _PRODUCTS:
             module = running_module()
             if module is self._weighted:
