@@ -5,6 +5,7 @@ import re
 import sys
 import this
 from codecs import decode
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -134,6 +135,24 @@ def test_a_patched_model_has_the_figures_of_the_unpatched_one(family):
     with torch.no_grad():
         output = check(model, expected(small(family), REAL, **inputs), **inputs)
         assert torch.equal(output, model(**inputs).last_hidden_state)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_patched_model_trains_to_the_same_bits_under_checkpointing(reentrant):
+    def run(watched):
+        model = small("qwen3", "sdpa").train()
+        assert len(qknorm.patch(model).fused) == 2
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        m = qknorm.monitor(model, optimizer=optimizer)
+        with m if watched else nullcontext():
+            for _ in range(2):
+                model(IDS, REAL, use_cache=False).last_hidden_state[..., 0].mean().backward()
+                optimizer.step()
+        assert [len(record.layers) for record in m.records] == [2, 2] * watched
+        return model.parameters()
+
+    assert all(map(torch.equal, run(True), run(False)))
 
 
 @pytest.mark.parametrize("new", [1, 5])
