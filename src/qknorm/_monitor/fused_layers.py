@@ -12,40 +12,30 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
-from .._frontends.torch.private import current_function_mode, disable_current_modes, pop_mode
+from .._frontends.torch.private import disable_current_modes
+from .modes import is_watched, unwatched
 from .shared import Shared
 
 _KINDS: Any = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 _thread = threading.local()
 
 
-class WatchingMode(TorchFunctionMode):
-    """A mode of the monitor's, which the run for the result does without."""
-
-
 def may_fuse(module: nn.Module) -> bool:
     return isinstance(module, _KINDS) and not any(m.training for m in module.modules())
-
-
-def _is_watched() -> bool:
-    return not torch.compiler.is_compiling() and isinstance(current_function_mode(), WatchingMode)
 
 
 def _run_twice(forward: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(forward)
     def twice(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         learns = torch.is_grad_enabled() and any(w.requires_grad for w in self.parameters())
-        if learns or not (_is_watched() and may_fuse(self)) or getattr(_thread, "measuring", False):
+        if learns or not (is_watched() and may_fuse(self)) or getattr(_thread, "measuring", False):
             return forward(self, *args, **kwargs)
         with ExitStack() as stack, disable_current_modes(), torch.no_grad():
             _thread.measuring = True
             stack.callback(delattr, _thread, "measuring")
             forward(self, *args, **kwargs)
-        with ExitStack() as stack:
-            while _is_watched():
-                stack.enter_context(pop_mode())
+        with unwatched():
             return forward(self, *args, **kwargs)
 
     return twice

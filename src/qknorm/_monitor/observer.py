@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._frontends.torch.private import FakeTensor, disable_current_modes, is_transformed
 from .measure import AttentionCall, measure
+from .modes import unwatched
 from .ranks import shard_by_weights
 from .tally import Tally
 
@@ -59,7 +60,7 @@ class Observer:
             return
         self.seen.add(module)
         # Selective checkpointing replays saved products in order, and must not be handed ours.
-        with self.paused(), disable_current_modes(), torch.no_grad():
+        with self.paused(), unwatched(), disable_current_modes(), torch.no_grad():
             call = describe()
             if (totals := measure(call)) is not None:
                 if shard is None:

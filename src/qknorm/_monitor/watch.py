@@ -14,7 +14,8 @@ from torch.nn.functional import linear, multi_head_attention_forward, scaled_dot
 from ..torch import Attention, QKNorm
 from ..torch._core import Core
 from . import transformers_layers
-from .fused_layers import RUN_TWICE, WatchingMode, may_fuse
+from .fused_layers import RUN_TWICE, may_fuse
+from .modes import WatchingMode
 from .modules import running_module
 from .observer import Observer
 from .padding import is_cross_attention
