@@ -100,7 +100,9 @@ def _checked(record: dict[str, Any], line: str) -> tuple[int, Layers]:
         raise ValueError(
             f"{line} has version {version!r:.40}, but this qknorm reads {FORMAT['version']}"
         )
-    if type(step) not in (int, float) or not abs(step) < 2**63 or step != int(step):
+    if isinstance(step, float) and step.is_integer():
+        step = int(step)
+    if type(step) is not int or abs(step) >= 2**63:
         raise ValueError(f"{line} has the step {step!r:.40}, which must be a 64-bit integer")
     if not isinstance(layers, dict) or not layers:
         raise ValueError(f"{line} has no layers")
@@ -109,4 +111,4 @@ def _checked(record: dict[str, Any], line: str) -> tuple[int, Layers]:
             values = figures.get(figure) if isinstance(figures, dict) else None
             if not (values and type(values) is list and set(map(type, values)) <= _FIGURE_TYPES):
                 raise ValueError(f"{line} has no list of numbers for {figure} of {name:.200}")
-    return int(step), layers
+    return step, layers
