@@ -16,7 +16,7 @@ NOT_QUICK := (triton and not bfloat16-gemma) or (jax and not float32-gemma) or g
 # The tests start many processes, each of which would compile PyTorch's modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test quick old-triton lint bench gpu sweep fuzz mutants sanitize emulate versions packages clean
+.PHONY: run test quick old-triton lint bench gpu sweep fuzz census mutants sanitize emulate versions packages clean
 
 run: $(VENV)/.installed
 	$(BIN)/qknorm demo
@@ -49,6 +49,9 @@ sweep:
 
 fuzz: $(VENV)/.test-tools
 	FUZZ_CALLS=100000 OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 tests/op/test_fuzz.py
+
+census: $(VENV)/.test-tools
+	$(BIN)/python scripts/census.py --write
 
 mutants: $(VENV)/.test-tools
 	$(BIN)/python scripts/mutate_kernel.py

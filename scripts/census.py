@@ -1,77 +1,80 @@
-"""Try `qknorm.patch` on every transformers family with QK-norm, and write the docs' table.
+"""Try `qknorm.patch` on every family with QK-norm in three libraries, and write the docs' table.
 
 Each family is built small with random weights, and run patched and unpatched in float32.
 The exit status is 1 if a result differs, or if a layer that was reported as fused is not.
 """
 
 import argparse
-import re
+import importlib
+import logging
 import sys
 import warnings
 from collections import Counter
+from importlib.metadata import version
 from pathlib import Path
+from types import ModuleType
 
-import transformers
-from patch_models import all_fused, build, inputs_for, largest_error, outcome
+import torch
+from patch_models import Rotations, all_fused, largest_error, outcome
 
 import qknorm
-from qknorm._patch.families import QUERY_NORM_NAMES
+from qknorm._patch.steps import UnfusedWarning
 
 ROOT = Path(__file__).resolve().parents[1]
 TOLERANCE = 1e-4
 START, END = "<!-- census -->", "<!-- end of census -->"
+LIBRARIES = {"transformers": "patch_models", "diffusers": "diffusers_models", "timm": "timm_models"}
+VERDICTS = ["fused with RoPE", "fused, no RoPE", "norms alone", "left alone", "not built", "WRONG"]
 
-
-def families() -> list[str]:
-    pattern = re.compile(rf"self\.({'|'.join(QUERY_NORM_NAMES)}) *=")
-    files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
-    return sorted(
-        path.parent.name
-        for path in files
-        if path.stem == f"modeling_{path.parent.name}" and pattern.search(path.read_text("utf-8"))
-    )
+Results = dict[str, tuple[str, str]]
 
 
 def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
 
 
-def try_family(family: str) -> tuple[str, str]:
-    """Its verdict, and a remark."""
+def try_family(models: ModuleType, family: str) -> tuple[str, str]:
+    """Its verdict, and a remark. One layer that is less than fused decides for the family."""
     try:
-        model = build(family)
-        inputs = inputs_for(family, model)
+        model = models.build(family)
+        inputs = models.inputs_for(family, model)
         expected = outcome(model, **inputs)
     except Exception as error:
         return "not built", summary(error)
     try:
         report = qknorm.patch(model)
-        with all_fused(model, report.fused):
+        with all_fused(model, report.fused), warnings.catch_warnings(record=True) as trained:
+            warnings.filterwarnings("always", ".*tables need a gradient", UnfusedWarning)
             difference = largest_error(outcome(model, **inputs), expected)
+        with all_fused(model, report.fused), Rotations() as rotations, torch.no_grad():
+            model(**inputs)
     except Exception as error:
         return "WRONG", summary(error)
     if not difference <= TOLERANCE:
         return "WRONG", f"differs by {difference:.1e}"
-    if not report.skipped:
-        return "fused", f"differs by {difference:.1e}"
-    reasons = "; ".join(dict.fromkeys(report.skipped.values()))
-    return "partly fused" if report.fused else "left alone", reasons
+    if report.skipped or report.norm_only:
+        reasons = "; ".join(
+            line.split(": ")[1].rstrip(".") for line in str(report).splitlines()[1:]
+        )
+        if len(report.norm_only) < len(report.fused):
+            reasons = f"in some layers, {reasons}"
+        return "left alone" if report.skipped else "norms alone", reasons
+    if trained:
+        return "norms alone", "only while its RoPE tables are trained"
+    return VERDICTS[0 if rotations.count else 1], f"differs by {difference:.1e}"
 
 
-def table(results: dict[str, tuple[str, str]]) -> str:
+def table(library: str, results: Results) -> str:
     groups: dict[tuple[str, str], list[str]] = {}
     for family, (verdict, remark) in results.items():
-        explained = verdict in ("partly fused", "left alone")
-        why = re.sub(r" \(\w+: .*", "", remark)  # a quoted exception is for the terminal
-        groups.setdefault((verdict, why if explained else ""), []).append(family)
-    order = ["fused", "partly fused", "left alone", "not built", "WRONG"]
+        groups.setdefault((verdict, remark if "alone" in verdict else ""), []).append(family)
     lines = [
-        f"With transformers {transformers.__version__}, of {len(results)} families:",
+        f"With {library} {version(library)}, of {len(results)} families:",
         "",
         "| result | count | families | why |",
         "|---|---|---|---|",
     ]
-    for verdict, why in sorted(groups, key=lambda group: order.index(group[0])):
+    for verdict, why in sorted(groups, key=lambda group: VERDICTS.index(group[0])):
         names = groups[verdict, why]
         lines.append(f"| {verdict} | {len(names)} | {', '.join(names)} | {why} |")
     return "\n".join(lines)
@@ -79,25 +82,29 @@ def table(results: dict[str, tuple[str, str]]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("library", nargs="?", choices=LIBRARIES, help="default: all three")
     parser.add_argument("family", nargs="*", help="default: all of them")
-    parser.add_argument("--write", action="store_true", help="update the table in docs/models.md")
+    parser.add_argument("--write", action="store_true", help="update the tables in docs/models.md")
     args = parser.parse_args()
-    if args.write and args.family:
-        parser.error("--write needs all the families")
+    if args.write and args.library:
+        parser.error("--write needs all the libraries")
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-    results = {}
-    for family in args.family or families():
-        results[family] = try_family(family)
-        print(family, *results[family], sep=": ", flush=True)
-    verdicts = Counter(verdict for verdict, _ in results.values())
-    print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()))
+    logging.disable(logging.WARNING)
+    census: dict[str, Results] = {}
+    for library in [args.library] if args.library else LIBRARIES:
+        models, results = importlib.import_module(LIBRARIES[library]), {}
+        for family in args.family or models.families():
+            results[family] = try_family(models, family)
+            print(family, *results[family], sep=": ", flush=True)
+        counts = Counter(verdict for verdict, _ in results.values()).most_common()
+        print(f"{library}:", "; ".join(f"{count} {verdict}" for verdict, count in counts))
+        census[library] = results
     if args.write:
         page = ROOT / "docs" / "models.md"
         before, _, rest = page.read_text("utf-8").partition(START)
-        after = rest.partition(END)[2]
-        page.write_text(f"{before}{START}\n{table(results)}\n{END}{after}", "utf-8")
-    return 1 if verdicts["WRONG"] else 0
+        tables = "\n\n".join(table(*entry) for entry in census.items())
+        page.write_text(f"{before}{START}\n{tables}\n{END}{rest.partition(END)[2]}", "utf-8")
+    return any(verdict == "WRONG" for each in census.values() for verdict, _ in each.values())
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ class OnePlus(nn.RMSNorm):
         (nn.RMSNorm(8), {"eps": 2**-23}),
         (nn.RMSNorm(8, dtype=torch.bfloat16, device="meta"), {"eps": 2**-23}),
         (nn.RMSNorm(8, dtype=torch.float64), {"eps": 2**-52}),
+        (nn.RMSNorm((3, 8), 1e-3), {"eps": 1e-3, "extent": "projection"}),
         (nn.LayerNorm(8), {"kind": "layer", "eps": 1e-5}),
         (nn.LayerNorm(8, elementwise_affine=False), {"kind": "layer", "eps": 1e-5}),
         (OnePlus(8, 1e-3), {"eps": 1e-3, "weight_offset": 1}),

@@ -13,7 +13,7 @@ from torch import nn
 from transformers.models.gemma3 import modeling_gemma3 as gemma3
 
 import qknorm
-from qknorm._patch.deferred import UnfusedWarning
+from qknorm._patch.steps import UnfusedWarning
 
 LAYERS = [f"model.layers.{i}.self_attn" for i in range(4)]
 
@@ -33,8 +33,9 @@ def test_the_report_names_the_fused_layers_and_the_other_norms(model):
 def test_the_report_prints_each_reason_once():
     lines = repr(qknorm.patch(build("olmoe", clip_qkv=1.0))).splitlines()
     assert lines[1:] == [
-        f"Skipped {', '.join(LAYERS[:3])} and 1 more: "
-        "its forward has `clamp_` between the norm and RoPE."
+        f"Norms alone, without RoPE, in {', '.join(LAYERS[:3])} and 1 more: "
+        "a hook or its own code must see its heads between the norm and RoPE: "
+        "to fuse its RoPE, move that before the norm or after RoPE."
     ]
 
 
@@ -65,7 +66,7 @@ def test_the_familys_own_names_are_untouched_and_an_unpatched_model_still_pickle
     other, before = copy.deepcopy(model), dict(vars(gemma3))
     assert qknorm.patch(model).fused == LAYERS
     model(token_ids())
-    assert all(x is before.get(n) for n, x in vars(gemma3).items() if not n.startswith("_qknorm_"))
+    assert all(x is before.get(n) for n, x in vars(gemma3).items())
     assert largest_error(outcome(pickle.loads(pickle.dumps(other))), outcome(other)) == 0
 
 
@@ -168,7 +169,8 @@ def test_an_eps_changed_later_counts(model):
     assert qknorm.patch(model).fused == LAYERS
     for each in (model, own):
         each.model.layers[0].self_attn.k_norm.eps = each.model.norm.eps = 0.5
-    assert largest_error(outcome(model), outcome(own)) <= 1e-4
+    with pytest.warns(UnfusedWarning):
+        assert largest_error(outcome(model), outcome(own)) <= 1e-4
 
 
 def test_a_path_that_the_probe_never_saw_warns_and_gives_the_models_own_result():
@@ -176,18 +178,18 @@ def test_a_path_that_the_probe_never_saw_warns_and_gives_the_models_own_result()
     own = copy.deepcopy(model)
     assert qknorm.patch(model).fused == LAYERS
     model.config.clip_qkv = own.config.clip_qkv = 0.5
-    with pytest.warns(UnfusedWarning, match="clamp_"):
+    with pytest.warns(UnfusedWarning, match="between the norm and RoPE"):
         assert largest_error(outcome(model), outcome(own)) <= 1e-4
 
 
 @pytest.mark.parametrize("name", ["gemma3", "hunyuan_v1_dense"])
-def test_tables_that_the_op_refuses_warn_and_give_the_models_own_result(name):
+def test_tables_of_another_form_warn_and_give_the_models_own_result(name):
     model = build(name)
     one_position = {"input_ids": token_ids(), "position_ids": torch.tensor([[3]])}
     one_position["attention_mask"] = torch.ones_like(token_ids())
     expected = model(**one_position).logits
     qknorm.patch(model)
-    with pytest.warns(UnfusedWarning, match="rope.cos has shape"):
+    with pytest.warns(UnfusedWarning, match="the form of its tables"):
         torch.testing.assert_close(model(**one_position).logits, expected)
 
 
@@ -234,23 +236,29 @@ def test_a_release_that_changes_the_stage_costs_speed_alone(
     monkeypatch.setattr(owner, name, change(getattr(owner, name)))
     expected = outcome(model)
     report = qknorm.patch(model)
-    assert (report.fused, list(report.skipped)) == ([], LAYERS)
+    assert (list(report.skipped) if name == "_norm" else report.norm_only) == LAYERS
     assert largest_error(outcome(model), expected) <= 1e-4
 
 
-def test_only_the_layer_that_differs_is_skipped(model):
+def test_only_the_layer_that_differs_is_not_fully_fused(model):
     layers = [model.get_submodule(name) for name in LAYERS]
-    layers[1].k_norm.eps = 1e-2
-    own_forward = layers[2].forward
-    layers[2].forward = lambda *args, **kwargs: own_forward(*args, **kwargs)
+    layers[0].k_norm.eps = 1e-2
+    for module in (layers[1].k_norm, layers[2]):
+        module.forward = functools.partial(module.forward)
+    expected = outcome(model)
     report = qknorm.patch(model)
-    assert report.fused == [LAYERS[0], LAYERS[3]]
-    assert "different eps" in report.skipped[LAYERS[1]]
-    assert "forward has been replaced" in report.skipped[LAYERS[2]]
+    assert (list(report.skipped), report.norm_only) == ([LAYERS[1]], [LAYERS[2]])
+    assert "k_norm has had its forward replaced" in report.skipped[LAYERS[1]]
+    assert "its forward has been replaced" in str(report)
+    with all_fused(model, report.fused):
+        assert largest_error(outcome(model), expected) <= 1e-4
 
 
-def test_a_layer_without_the_module_that_makes_its_tables_is_skipped(model):
-    assert list(qknorm.patch(model.model.layers[0]).skipped) == ["self_attn"]
+def test_a_layer_is_fused_without_the_module_that_makes_its_tables(model):
+    expected, report = outcome(model), qknorm.patch(model.model.layers[0])
+    assert (report.fused, report.norm_only) == (["self_attn"], [])
+    with all_fused(model, LAYERS[:1]):
+        assert largest_error(outcome(model), expected) <= 1e-4
 
 
 def test_a_model_inside_another_module_is_found(model):
@@ -261,14 +269,17 @@ def test_a_model_inside_another_module_is_found(model):
 def test_a_model_without_qk_norm_is_refused_and_unchanged(name, options):
     model = build(name, **options)
     classes = [type(m) for m in model.modules()]
-    with pytest.raises(ValueError, match="ForCausalLM, which has no QK-norm"):
+    with pytest.raises(ValueError, match="ForCausalLM, in which no layer holds a norm named"):
         qknorm.patch(model)
     assert [type(m) for m in model.modules()] == classes
 
 
 def test_wrong_arguments_are_named(model):
     for function in (qknorm.patch, qknorm.unpatch):
-        with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, but got str"):
+        with pytest.raises(
+            TypeError,
+            match=r"model must be a torch\.nn\.Module or a diffusers pipeline, but got str",
+        ):
             function("google/gemma-3-270m")
     with pytest.raises(TypeError, match="norms must be True or False, but got str"):
         qknorm.patch(model, norms="no")

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import peft
 import pytest
@@ -12,9 +13,11 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_f
 from patch_models import TOKENS, all_fused, build, largest_error, outcome, token_ids
 from processes import output_of
 from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 import qknorm
+from qknorm._patch.steps import UnfusedWarning
 
 LAYERS = [f"model.layers.{i}.self_attn" for i in range(4)]
 
@@ -24,11 +27,17 @@ def own():
     return build("gemma3")
 
 
-@pytest.fixture
-def patched(own):
-    model = copy.deepcopy(own)
-    assert qknorm.patch(model).fused == LAYERS
+@pytest.fixture(scope="module")
+def _patched():
+    model = build("gemma3")
+    report = qknorm.patch(model)
+    assert (report.fused, report.norm_only) == (LAYERS, [])
     return model
+
+
+@pytest.fixture
+def patched(_patched):
+    return copy.deepcopy(_patched)
 
 
 def assert_same_and_fused(model, own, layers=LAYERS, **inputs):
@@ -206,6 +215,7 @@ def test_lora_before_or_after(own, patch_first):
 
 
 @pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.filterwarnings("ignore:qknorm left a layer")
 def test_norms_that_peft_saves_are_trained_and_not_reported_as_fused(own, patch_first):
     model = copy.deepcopy(own)
     if patch_first:
@@ -237,7 +247,7 @@ def test_device_hooks_run_and_do_not_bypass_the_patch(own, patch_first):
 
 
 @pytest.mark.parametrize("patch_first", [True, False])
-def test_an_offloaded_layer_runs_unfused_and_is_reported(own, tmp_path, patch_first):
+def test_an_offloaded_layer_runs_its_norms_alone_and_is_reported(own, tmp_path, patch_first):
     model = copy.deepcopy(own)
     if patch_first:
         qknorm.patch(model)
@@ -247,10 +257,11 @@ def test_an_offloaded_layer_runs_unfused_and_is_reported(own, tmp_path, patch_fi
     places |= {f"model.layers.{i}": "disk" if i == 1 else "cpu" for i in range(4)}
     dispatch_model(model, places | {"lm_head": "cpu"}, offload_dir=tmp_path, main_device="cpu")
     expected = own(token_ids()).logits
-    torch.testing.assert_close(model(token_ids()).logits, expected)
+    if patch_first:
+        with pytest.warns(UnfusedWarning):
+            torch.testing.assert_close(model(token_ids()).logits, expected)
     report = qknorm.patch(model)
-    assert list(report.skipped) == [LAYERS[1]]
-    assert "offloaded" in report.skipped[LAYERS[1]]
+    assert report.norm_only == [LAYERS[1]] and "q_norm is offloaded" in str(report)
     with all_fused(model, report.fused):
         torch.testing.assert_close(model(token_ids()).logits, expected)
 
@@ -268,6 +279,7 @@ HOOKS = {
 
 @pytest.mark.parametrize("kind", HOOKS)
 @pytest.mark.parametrize("norm", [f"{LAYERS[1]}.k_norm", "model.layers.1.input_layernorm"])
+@pytest.mark.filterwarnings("ignore:qknorm left a layer")
 def test_a_hook_on_a_norm_takes_effect_for_as_long_as_it_is_there(own, patched, kind, norm):
     with HOOKS[kind](own.get_submodule(norm)):
         expected = outcome(own)
@@ -282,7 +294,7 @@ def test_a_hooked_layer_is_reported_and_the_probe_fires_no_hook(own):
     for name in (f"{LAYERS[1]}.q_norm", f"{LAYERS[2]}.q_proj", LAYERS[3], "model.norm"):
         own.get_submodule(name).register_forward_hook(lambda *_: calls.append(1))
     report = qknorm.patch(own)
-    assert report.skipped == {LAYERS[1]: "q_norm has a hook, which expects it to be called"}
+    assert report.norm_only == [LAYERS[1]] and "q_norm has a hook" in str(report)
     assert not calls
 
 
@@ -320,6 +332,7 @@ def test_torch_compile_makes_one_graph_with_gradient_checkpointing():
     assert largest_error(outcome(model, **inputs), expected) <= 1e-4
 
 
+@pytest.mark.filterwarnings("ignore:qknorm left a layer")
 def test_a_graph_break_inside_a_layer_keeps_patched_and_unpatched_code_apart():
     own = build("olmo2", num_hidden_layers=1)
     own.model.layers[0].self_attn.v_proj.register_forward_hook(
@@ -366,3 +379,25 @@ def test_fully_shard_before_or_after(own, process_group, patch_first):
     assert qknorm.patch(model).fused == LAYERS
     with all_fused(model, LAYERS):
         assert 0 < largest_error(sharded_outcome(), expected) <= 1e-4
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_transformers_tensor_parallelism_before_or_after(own, process_group, patch_first):
+    parallel = pytest.importorskip("transformers.distributed.tensor_parallel")
+    model, mesh = copy.deepcopy(own), init_device_mesh("cpu", (1,))
+    if patch_first:
+        qknorm.patch(model)
+    for name in LAYERS:
+        for part in ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"):
+            style = parallel.ALL_PARALLEL_STYLES[
+                own.config.base_model_tp_plan[f"layers.*.self_attn.{part}"]
+            ]
+            module = model.get_submodule(f"{name}.{part}")
+            style.shard_param(module, "weight", mesh)
+            style.install_forward(module, mesh)
+    assert patch_first or qknorm.patch(model).norm_only == []
+    with all_fused(model, LAYERS), mock.patch.object(distributed, "all_reduce") as all_reduce:
+        found = outcome(model)
+    found = {k: x.full_tensor() if hasattr(x, "full_tensor") else x for k, x in found.items()}
+    assert largest_error(found, outcome(own)) <= 1e-4
+    assert all_reduce.call_count == 2 * len(LAYERS)  # the hooks that sum the norms' gradients ran

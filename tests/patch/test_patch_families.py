@@ -6,8 +6,7 @@ import importlib.util
 import pytest
 import torch
 import transformers
-from patch_models import all_fused, build, inputs_for, largest_error, outcome, token_ids
-from torch.utils._python_dispatch import TorchDispatchMode
+from patch_models import Rotations, all_fused, build, inputs_for, largest_error, outcome, token_ids
 
 import qknorm
 
@@ -16,23 +15,22 @@ FAMILIES = {
     "gemma3": (4, 4),
     "gemma3 multimodal": (4, 4),
     "gemma3n": (4, 6),  # q and k apart, and two layers borrow their keys
-    "gemma4": (4, 6),
     "t5gemma2": (8, 8),
     "qwen3": (4, 4),
-    "qwen3_moe": (4, 4),
     "qwen3_vl": (4, 4),
     "qwen3_next": (1, 1),
     "olmo2": (4, 4),
-    "olmo3": (4, 4),
-    "olmoe": (4, 4),
     "exaone4": (4, 2),  # global layers have no RoPE
     "glm4_moe": (4, 4),
-    "lfm2": (4, 4),
     "cohere": (4, 4),
     "chameleon": (4, 4),
     "llama4": (3, 6),  # the norm follows RoPE, for q and k apart
     "hunyuan_v1_dense": (4, 8),
     "nanochat": (4, 8),
+    "phi": (4, 4),  # RoPE gets a slice of the channels
+    "stablelm": (4, 4),  # a norm for each head
+    "muse_glimmer": (4, 3),  # the queries are scaled in between
+    "sapiens2": (1, 1),  # the first tokens are not rotated
 }
 
 
@@ -42,15 +40,6 @@ def build_or_skip(name, **options):
     if name == "stablelm" and transformers.__version__.startswith("4."):
         pytest.skip("this release of transformers cannot initialise the family with QK-norm")
     return build(name, **options)
-
-
-class CountRotations(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        cos = 7
-        self.count += function.name() == "qknorm::forward" and args[cos] is not None
-        return function(*args, **(kwargs or {}))
 
 
 def distance(found, expected):
@@ -65,10 +54,10 @@ def test_family_is_fused_and_keeps_its_outputs_and_gradients(name):
     inputs = inputs_for(name, model)
     expected = outcome(model, **inputs)
     report = qknorm.patch(model)
-    assert report.skipped == {}
+    assert (report.skipped, report.norm_only) == ({}, [])
     with all_fused(model, report.fused):
         assert largest_error(outcome(model, **inputs), expected) <= 1e-4
-    with CountRotations() as rotations, torch.no_grad():
+    with Rotations() as rotations, torch.no_grad():
         model(**inputs)
     assert (len(report.fused), rotations.count) == FAMILIES[name]
 
@@ -79,10 +68,10 @@ def outcome_in(name, model, dtype):
     return outcome(model, **inputs_for(name, model))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ["gemma3", "qwen3", "olmo2", "cohere", "llama4", "phi"])
 def test_in_bfloat16_the_patch_is_no_further_from_float32(name):
     # Every expert takes every token: otherwise one routing that flips outweighs all rounding.
-    routed = {"num_experts_per_tok": 4} if "moe" in name or name in ("qwen3_next", "llama4") else {}
+    routed = {"num_experts_per_tok": 4} if name == "llama4" else {}
     # Of the output and of the gradients, for the model's own code and the patch, over three models.
     distances = torch.zeros(2, 2)
     for seed in range(3):
@@ -133,18 +122,24 @@ def test_gemma_3_trains_to_the_same_losses_and_generates_the_same_tokens():
 @pytest.mark.parametrize(
     ("name", "options", "reason"),
     [
-        ("olmoe", {"clip_qkv": 0.5}, "`clamp_` between the norm and RoPE"),
-        ("phi", {}, "`getitem` between the norm and RoPE"),
-        ("stablelm", {}, "StableLmLayerNormPerHead is no RMSNorm or LayerNorm"),
-        ("hunyuan_vl", {}, "`getitem` between the norm and RoPE"),
+        ("olmoe", {"clip_qkv": 0.5}, "between the norm and RoPE"),
+        ("hunyuan_vl", {}, "tables differ between the two channels of a pair"),
     ],
 )
-def test_a_layer_that_does_something_else_is_left_alone_with_the_reason(name, options, reason):
+def test_a_layer_whose_rope_cannot_be_fused_has_its_norms_fused(name, options, reason):
     model = build_or_skip(name, **options)
     inputs = inputs_for(name, model)
     expected = outcome(model, **inputs)
-    report = qknorm.patch(model, norms=False)
+    report = qknorm.patch(model)
+    assert len(report.norm_only) == 4 and report.fused == report.norm_only
+    assert reason in str(report)
+    with all_fused(model, report.fused):
+        assert largest_error(outcome(model, **inputs), expected) <= 1e-4
+
+
+def test_a_layer_with_another_kind_of_norm_is_left_alone_with_the_reason():
+    model = build_or_skip("dory")
+    expected, report = outcome(model), qknorm.patch(model, norms=False)
     assert report.fused == []
-    assert len(report.skipped) == 4
-    assert all(reason in why for why in report.skipped.values()), report
-    assert largest_error(outcome(model, **inputs), expected) == 0
+    assert all("DoryL2Norm is no RMSNorm or LayerNorm" in why for why in report.skipped.values())
+    assert largest_error(outcome(model), expected) == 0

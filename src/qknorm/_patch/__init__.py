@@ -1,43 +1,41 @@
-"""`patch` and `unpatch` for transformers models. docs/models.md says how they work."""
+"""`patch` and `unpatch` for PyTorch models. docs/models.md says how they work."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 from .._util.extras import require
 from .report import PatchReport
 
-if TYPE_CHECKING:
-    from torch import nn
-
 __all__ = ["patch", "unpatch"]
 
 
-def patch(model: "nn.Module", *, norms: bool = True) -> PatchReport:
-    """Run the QK-norm and RoPE of a transformers model as one fused step.
+def patch(model: Any, *, norms: bool = True) -> PatchReport:
+    """Run the QK-norm and RoPE of a model as one fused step.
 
-    Only this instance changes, and it keeps its parameters. A layer is fused once a small probe
-    has shown that its results stay the same; any other is left alone. Calling this again looks at
+    Only this instance changes, and it keeps its parameters. A norm or a RoPE function is replaced
+    once a small probe has shown that its results stay the same. Calling this again looks at
     the model afresh.
 
     Args:
-        model: A transformers model, or any module that holds one.
+        model: A model of transformers, diffusers, timm or your own, or a diffusers pipeline.
         norms: Also run the model's other RMSNorms on `qknorm.rms_norm`.
 
     Returns:
-        A report. `fused` lists the attention layers now fused, `skipped` maps each other one to
-        the reason, and `norms` lists the other norms that were changed.
+        A report. `fused` lists the attention layers now fused, and `norm_only` those of them whose
+        RoPE still runs their own code. `skipped` maps each other layer to the reason, and `norms`
+        lists the other norms that were changed.
 
     Raises:
-        ValueError: The model has no QK-norm. It is left as it was.
+        ValueError: No QK-norm was found in the model. It is left as it was.
     """
-    require("torch", "transformers")
+    require("torch", "torch")
     from .model import patch
 
     return patch(model, norms)
 
 
-def unpatch(model: "nn.Module") -> None:
+def unpatch(model: Any) -> None:
     """Undo `patch`. A model that is not patched stays as it is."""
-    require("torch", "transformers")
+    require("torch", "torch")
     from .model import unpatch
 
     unpatch(model)

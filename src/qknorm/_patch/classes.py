@@ -2,29 +2,28 @@
 
 A subclass, unlike a `forward` set on the instance, follows the module through every kind of copy.
 It keeps the class's name, which transformers, accelerate and PEFT go by. What it needs to know of
-the instance is in the attribute `_qknorm`; without that it runs the model's own forward.
+the instance is in the attribute `_qknorm`; without that it runs the model's own forward. A call
+reads that attribute once, so another thread may change it at any time.
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from types import MethodType
 from typing import Any
 
 from torch import nn
 
+from .hooks import forward_slots, is_class_forward
+
 Methods = Callable[[Any], dict[str, Any]]
-"""Makes a subclass's attributes from the forward that it overrides."""
+"""Makes a subclass's attributes from the class that it overrides."""
 
 STATE = "_qknorm"
-FORWARD_SLOTS = ("forward", "_old_forward")  # accelerate moves the first to the second
 
 
-def runs_class_forward(module: nn.Module) -> bool:
-    """Whether a call reaches the forward of the module's class, if need be through accelerate."""
-    forward = module.__dict__.get("forward")
-    if isinstance(forward, partial) and "_hf_hook" in module.__dict__:
-        forward = module.__dict__.get("_old_forward", forward)
-    return forward is None or getattr(forward, "__func__", None) is type(module).forward
+def own_class(module: object) -> Any:
+    """The class whose forward the module runs when it is not patched."""
+    return getattr(type(module), "_qknorm_base", type(module))
 
 
 def install(module: nn.Module, methods: Methods, state: object) -> None:
@@ -42,9 +41,9 @@ def remove(module: nn.Module) -> None:
 
 
 def _set_class(module: nn.Module, cls: type[nn.Module]) -> None:
-    for slot in FORWARD_SLOTS:
-        if getattr(module.__dict__.get(slot), "__func__", None) is type(module).forward:
-            module.__dict__[slot] = MethodType(cls.forward, module)
+    for place, name in forward_slots(module):
+        if is_class_forward(place.get(name), module):
+            place[name] = MethodType(cls.forward, module)
     module.__class__ = cls
 
 
@@ -56,7 +55,7 @@ def _subclass(base: Any, forward: Any, methods: Methods) -> type[nn.Module]:
         return _unpickle, (base, methods), self.__getstate__()
 
     attributes = {"__doc__": base.__doc__, "__reduce_ex__": reduce, "_qknorm_base": base}
-    subclass = type(base.__name__, (base,), attributes | methods(forward))
+    subclass = type(base.__name__, (base,), attributes | methods(base))
     return subclass
 
 

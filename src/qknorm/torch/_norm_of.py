@@ -1,6 +1,6 @@
 """The settings of someone else's norm module."""
 
-import copy
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -23,12 +23,11 @@ def norm_of(module: nn.Module) -> Norm:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, but got {type_name(module)}")
-    if isinstance(module, nn.RMSNorm) and module.eps is None:
-        module = copy.copy(module)
-        is_double = any(p.dtype == torch.float64 for p in module.parameters())
-        module.eps = torch.finfo(torch.float64 if is_double else torch.float32).eps
     try:
         with sandbox():
-            return identify(module).norm
+            formula = identify(module)
     except Unfusable as reason:
         raise ValueError(f"module has no Norm: {reason}") from None
+    if formula.eps is None and any(p.dtype == torch.float64 for p in module.parameters()):
+        return replace(formula.norm, eps=torch.finfo(torch.float64).eps)
+    return formula.norm

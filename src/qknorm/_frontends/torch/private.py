@@ -39,6 +39,7 @@ PATHS = {
     "push_saved_tensor_hooks": "torch._C:_autograd._push_saved_tensors_default_hooks",
     "current_graph_task_id": "torch._C:_current_graph_task_id",
     "BackendCompilerFailed": "torch._dynamo.exc:BackendCompilerFailed",
+    "assert_on_device": "torch:_assert_async",
     "is_mkldnn_bf16_supported": "torch:ops.mkldnn._is_mkldnn_bf16_supported",
 }
 
@@ -64,6 +65,7 @@ MODULE_FIELDS = (
     "_buffers",
     "_modules",
     "_compiled_call_impl",
+    "_forward_pre_hooks_with_kwargs",
     *(f"_{x}" for x in _HOOKS),
 )
 
@@ -145,10 +147,19 @@ def child_of(module: nn.Module, name: str) -> Any:
     return module._modules.get(name)
 
 
+def pre_hooks_of(module: nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
 def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks) or has_other_hooks(module)
+
+
+def has_other_hooks(module: nn.Module) -> bool:
+    """Other than its own forward pre-hooks that take no keywords."""
     return bool(
         module._forward_hooks
-        or module._forward_pre_hooks
+        or module._forward_pre_hooks_with_kwargs
         or module._backward_hooks
         or module._backward_pre_hooks
         or every_module._global_forward_hooks
@@ -156,6 +167,11 @@ def has_hooks(module: nn.Module) -> bool:
         or every_module._global_backward_hooks
         or every_module._global_backward_pre_hooks
     )
+
+
+def version_of(x: torch.Tensor) -> int | None:
+    """It counts the writes to a tensor. One made in inference mode has none."""
+    return None if x.is_inference() else x._version
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:
