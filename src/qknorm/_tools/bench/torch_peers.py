@@ -92,8 +92,7 @@ def functional(inputs: Inputs) -> Iterator[Contender]:
     if inputs.rotates:
         return
     n, layer = len(inputs.xs), inputs.form.norm.kind == "layer"
-    norm: Callable[..., Tensor]
-    norm = torch.nn.functional.layer_norm if layer else torch.nn.functional.rms_norm
+    norm = getattr(torch.nn.functional, "layer_norm" if layer else "rms_norm")
 
     def norms(*tensors: Tensor) -> list[Tensor]:
         return [
