@@ -332,9 +332,11 @@ def test_a_hub_name_may_have_a_revision_a_folder_or_a_file(hub):
 
 
 @pytest.mark.parametrize("name", ["refs/pr/1", "refs/pr/1/model.safetensors", "refs%2Fpr%2F1"])
-def test_a_revision_may_be_a_pull_request(hub, name):
+def test_a_revision_may_be_a_pull_request(hub, name, capsys):
     expected = qknorm.inspect(write_folder(Path("served/m"), random_weights())).layers
     assert qknorm.inspect(f"owner/m@{name}").layers == expected
+    error = error_of(capsys, f"owner/m@{name.replace('1', '2')}")
+    assert "owner/m has no revision refs/pr/2" in error
 
 
 @pytest.mark.parametrize("answered", [0, 1, 2])
