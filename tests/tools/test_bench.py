@@ -148,8 +148,8 @@ def test_the_suites_hold_each_row_to_its_own_bound():
 def test_the_model_benchmark_has_each_step_and_counts_what_is_saved(
     small_benchmarks, monkeypatch, capsys
 ):
-    monkeypatch.setattr("qknorm._tools.bench.model.has_bfloat16_products", lambda: True)
-    assert main(["bench", "--model", "--rounds", "1", "--json"]) == 0
+    monkeypatch.setattr("qknorm._tools.bench.patched.has_bfloat16_products", lambda: True)
+    assert main(["bench", "--model", "gemma", "--rounds", "1", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert [row["step"] for row in report["rows"]] == ["prefill", "decode", "train"] * 4
     saved = report["rows"][2]["saved_bytes"]
@@ -163,7 +163,7 @@ def test_the_model_benchmark_skips_training_that_would_take_hours(
     small_benchmarks, monkeypatch, capsys
 ):
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False, raising=False)
-    assert main(["bench", "--model", "--rounds", "1", "--json"]) == 0
+    assert main(["bench", "--model", "gemma", "--rounds", "1", "--json"]) == 0
     out, err = capsys.readouterr()
     rows = json.loads(out)["rows"]
     assert [row["dtype"] for row in rows if row["step"] == "train"] == ["float32"] * 2

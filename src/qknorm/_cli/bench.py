@@ -12,12 +12,18 @@ from . import bench_tables, reports, terminal
 
 _IN_FULL = {"forms": "per_byte", "sweep": "sweep", "cache": "serving"}
 _SUITES = _IN_FULL | {"host": "host", "tiles": "tiles", "norms": "norms", "monitor": "monitor_cost"}
+_MODELS = {"gemma": "transformers", "flux": "diffusers", "wan": "diffusers", "vit": "timm"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--full", action="store_true", default=None, help="every form and target; takes minutes")
-    add("--model", action="store_true", default=None, help="a whole model, patched and unpatched")
+    add(
+        "--model",
+        nargs="*",
+        choices=_MODELS,
+        help="patched and unpatched: a whole Gemma 3, or one block of the others; default all",
+    )
     add(
         "--suite",
         choices=_SUITES,
@@ -35,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     rounds, on_gpu = count("--rounds", args.rounds), args.device != "cpu"
     if on_gpu:
         reports.refuse(args, f"--device {args.device}", "full", "threads", "plot")
-    if args.model:
+    if args.model is not None:
         reports.refuse(args, "--model", "full", "plot", "suite")
     if args.suite:
         reports.refuse(args, "--suite", "full", "plot")
@@ -61,8 +67,8 @@ def _measure(args: argparse.Namespace, rounds: int, device: Any) -> dict[str, An
 
     if args.suite:
         return suites.run(_SUITES[args.suite], rounds, device)
-    if args.model:
-        return _measure_model(rounds, device)
+    if args.model is not None:
+        return _measure_models(args.model, rounds, device)
     if device.type != "cpu":
         return gpu.run(terminal.with_progress(gpu.cases()), device, rounds)
     if not args.full:
@@ -71,17 +77,36 @@ def _measure(args: argparse.Namespace, rounds: int, device: Any) -> dict[str, An
     return cpu.run(terminal.with_progress(cases), rounds, terminal.with_progress(names), full=True)
 
 
-def _measure_model(rounds: int, device: Any) -> dict[str, Any]:
-    require("transformers", "transformers")
-    from .._tools.bench import model
+def _measure_models(names: list[str], rounds: int, device: Any) -> dict[str, Any]:
+    from .._tools.bench import blocks, patched
+    from .._tools.bench.targets import block_targets, judge
 
-    cases, skipped = list(model.CASES), {}
-    if device.type == "cpu" and not model.has_bfloat16_products():
-        cases = [case for case in cases if (case.dtype, case.step) != ("bfloat16", "train")]
-        reason = "PyTorch has no fast bfloat16 matrix products for this CPU"
-        skipped["training in bfloat16"] = reason
-        print(f"Skipped training in bfloat16: {reason}", file=sys.stderr)
-    report = model.run(model.gemma_config(), terminal.with_progress(cases), rounds, device)
+    chosen, skipped = [], {}
+    for name in dict.fromkeys(names or _MODELS):
+        try:
+            require(_MODELS[name], _MODELS[name])
+            chosen.append(name)
+        except ModuleNotFoundError as error:
+            if names or name == "gemma":
+                raise
+            skipped[name] = str(error)
+    is_fast = device.type != "cpu" or patched.has_bfloat16_products()
+    reason = "PyTorch has no fast bfloat16 matrix products for this CPU"
+    if "gemma" in chosen:
+        from .._tools.bench import model
+
+        cases = [c for c in model.CASES if is_fast or (c.dtype, c.step) != ("bfloat16", "train")]
+        report = model.run(model.gemma_config(), terminal.with_progress(cases), rounds, device)
+        skipped |= {} if is_fast else {"training in bfloat16": reason}
+        chosen.remove("gemma")
+    else:
+        report = patched.new_model_report(rounds, device)
+    for name in terminal.with_progress(chosen):
+        report["blocks"] += blocks.run(name, rounds, device, time_bfloat16=is_fast)
+        skipped |= {} if is_fast else {"timing whole blocks in bfloat16": reason}
+    report["targets"] += judge(block_targets(report["blocks"]))
+    for what, why in skipped.items():
+        print(f"Skipped {what}: {why}", file=sys.stderr)
     return report | {"skipped": skipped}
 
 

@@ -64,6 +64,39 @@ def _gpu(report: dict[str, Any]) -> None:
 
 
 def _model(report: dict[str, Any]) -> None:
+    if report["rows"]:
+        _whole_model(report)
+    if report.get("blocks"):
+        _blocks(report["blocks"])
+
+
+def _blocks(rows: list[Row]) -> None:
+    def timed(part: Row | None) -> list[str]:
+        if part is None:
+            return ["", ""]
+        speed_up = "{} ({:.2f} to {:.2f})".format(_times(part["speed_up"]), *part["speed_up_range"])
+        return [duration(part["seconds"]["unpatched"]), speed_up]
+
+    say("One block with random weights: its forward pass unpatched, and what the patch gains")
+    show_table(
+        ["block", "dtype", "input", "stage", "speed-up", "whole", "speed-up", "saved", "less by"],
+        [
+            (
+                row["model"],
+                row["dtype"],
+                "{batch}x{tokens}x{width}".format(**row),
+                *timed(row["stage"]),
+                *timed(row.get("block")),
+                f"{row['saved_bytes']['unpatched'] / 1e6:.0f} MB",
+                f"{row['saving']:.1%}",
+            )
+            for row in rows
+        ],
+        text_columns=3,
+    )
+
+
+def _whole_model(report: dict[str, Any]) -> None:
     rows, fields = report["rows"], ["dtype", "part", "step", "tokens"]
     say(f"Gemma 3 with {report['parameters'] / 1e6:.0f}M random parameters, batch 1")
     show_table(

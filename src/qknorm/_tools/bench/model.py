@@ -1,9 +1,6 @@
 """A whole transformers model, patched and unpatched."""
 
-import copy
-import statistics
 from collections.abc import Callable, Iterable
-from functools import partial
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -11,12 +8,10 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, Gemma3TextConfig
 
-from ..._frontends.torch import fallback, private
-from ..._patch import patch
+from ..._frontends.torch import fallback
 from ..._spec.presets import preset
-from ..timing import one_call, take_turns
-from . import allocator
-from .report import Report, new_report
+from .patched import new_model_report, savings, set_dtype, timings, with_twin
+from .report import Report
 from .targets import judge, model_targets
 
 PRESET = "gemma3-270m"
@@ -45,11 +40,6 @@ CASES = tuple(
 )
 
 
-def has_bfloat16_products() -> bool:
-    """Without oneDNN's, PyTorch takes minutes over one bfloat16 backward pass of this model."""
-    return torch.backends.mkldnn.is_available() and private.is_mkldnn_bf16_supported()
-
-
 def gemma_config() -> Any:
     layers = preset(PRESET)
     options: dict[str, Any] = {
@@ -66,46 +56,29 @@ def gemma_config() -> Any:
 
 
 def run(config: Any, cases: Iterable[Case], rounds: int, device: torch.device) -> Report:
-    report = new_report("qknorm-bench-model", rounds, allocator_pinned=allocator.pin_thresholds())
+    report = new_model_report(rounds, device)
     torch.manual_seed(0)
     with device:
-        own = AutoModelForCausalLM.from_config(config)
-    patched = copy.deepcopy(own, {id(p): p for p in own.parameters()})  # one set of weights
-    if (outcome := patch(patched)).skipped:
-        raise ValueError(f"this release of transformers cannot be measured. {outcome}")
+        models = with_twin(AutoModelForCausalLM.from_config(config))
     with fallback.forbidden():
-        rows = [_measure({"unpatched": own, "patched": patched}, case, rounds) for case in cases]
-    sizes = {"device": str(device), "parameters": own.num_parameters()}
-    return report | sizes | {"rows": rows, "targets": judge(model_targets(rows))}
+        rows = [_measure(models, case, rounds) for case in cases]
+    parameters = models["unpatched"].num_parameters()
+    return report | {"parameters": parameters, "rows": rows, "targets": judge(model_targets(rows))}
 
 
 def _measure(models: dict[str, Any], case: Case, rounds: int) -> dict[str, Any]:
     own = models["unpatched"]
-    for weight in own.parameters():  # as `from_pretrained` does, this leaves RoPE's frequencies
-        weight.data = weight.data.to(getattr(torch, case.dtype))
+    set_dtype(own, case.dtype)
     ids = torch.randint(own.config.vocab_size, (1, case.tokens), device=own.device)
     for model in models.values():
         model.train(case.step == "train")
-    finish = partial(torch.get_device_module(own.device).synchronize, own.device)
-    with torch.set_grad_enabled(case.step == "train"):
-        steps = _steps(models, case, ids)
-        turns = take_turns(steps, 1 + rounds, clock=lambda f: one_call(lambda: (f(), finish())))
-    turns = {name: times[1:] for name, times in turns.items()}  # the first round warms up
-    ratios = sorted(a / b for a, b in zip(turns["unpatched"], turns["patched"], strict=True))
     calls = DECODE_STEPS if case.step == "decode" else 1
-    row = case._asdict() | {
-        "seconds": {name: statistics.median(times) / calls for name, times in turns.items()},
-        "speed_up": statistics.median(ratios),
-        "speed_up_range": [ratios[0], ratios[-1]],
-        "target": _SPEED_UPS[case.step] if case.dtype == "bfloat16" else 1.0,
-    }
+    with torch.set_grad_enabled(case.step == "train"):
+        row = case._asdict() | timings(_steps(models, case, ids), rounds, own.device, calls)
+    row["target"] = _SPEED_UPS[case.step] if case.dtype == "bfloat16" else 1.0
     if case.step == "train":
-        saved = {name: saved_bytes(model, case.part, ids) for name, model in models.items()}
-        row |= {
-            "saved_bytes": saved,
-            "saving": 1 - saved["patched"] / saved["unpatched"],
-            "saving_target": _SAVING if case.dtype == "bfloat16" else 0.0,
-        }
+        row |= savings(models, lambda model: _loss(model, case.part, ids))
+        row["saving_target"] = _SAVING if case.dtype == "bfloat16" else 0.0
     return row
 
 
@@ -142,16 +115,3 @@ def _steps(models: dict[str, Any], case: Case, ids: Tensor) -> dict[str, Callabl
 
     make = {"prefill": prefill, "decode": decode, "train": train}[case.step]
     return {name: make(model) for name, model in models.items()}
-
-
-def saved_bytes(model: Any, part: str, ids: Tensor) -> int:
-    """The size of the storages that autograd keeps for the backward pass, weights aside."""
-    storages: dict[int, torch.UntypedStorage] = {}
-
-    def keep(x: Tensor) -> None:
-        storages[x.untyped_storage().data_ptr()] = x.untyped_storage()
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
-        _loss(model, part, ids)
-    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
-    return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)

@@ -69,6 +69,18 @@ def model_targets(rows: list[Row]) -> Iterator[Target]:
             yield Target(measure, [row["saving"]], min, ">=", row["saving_target"])
 
 
+def block_targets(rows: list[Row]) -> Iterator[Target]:
+    for row in rows:
+        case = "{model} {dtype}".format(**row)
+        for part in [part for part in ("stage", "block") if part in row]:
+            found = row[part]
+            yield Target(
+                f"{case} {part}, speed-up", [found["speed_up"]], min, ">=", found["target"]
+            )
+        measure = f"{case}, share of saved memory spared"
+        yield Target(measure, [row["saving"]], min, ">=", row["saving_target"])
+
+
 def cpu_targets(report: dict[str, Any]) -> Iterator[Target]:
     """Those of the cases with peers. The suites that `--full` adds have their own."""
     rows = [r for r in report["rows"] if (r["framework"], r["op"]) == ("torch", "qk_norm")]
