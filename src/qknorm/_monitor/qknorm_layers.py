@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .._layers.visibility import Tokens, visible
 from .._spec.settings import LayerConfig
-from ..torch import Attention, QKNorm
+from ..torch._layers import Attention
+from ..torch._norms import QKNorm
 from .masks import by_order
 from .measure import AttentionCall
 from .observer import Observer
