@@ -51,7 +51,7 @@ void copy_values(const Plan& plan, const TokenIndex& index, const SlotRun& run) 
     for (int64_t h = 0; h < heads; h += together) {
       char* target = to + h * to_step[1];
       const char* source = from + h * from_step[1];
-      adjacent ? copy_bytes(target, source, together * row, stream)
+      adjacent ? copy_bytes(target, source, together * row, stream, source, from_step[0])
                : copy_strided<ItemSize>(target, to_step[2], source, from_step[2], plan.head_dim);
     }
   }

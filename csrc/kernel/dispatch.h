@@ -48,7 +48,9 @@ void run_staged(const Tile<Real>& tile, const Grid<Real>& batch, int64_t row,
   run_batch(tile, staged);
   const int64_t together = batch.line.out == staged.line.out ? batch.lines : 1;
   for (int64_t l = 0; l < batch.lines; l += together) {
-    copy_bytes(batch.at(l, 0).out, staged.at(l, 0).out, together * staged.line.out, true);
+    const Rows<Real> rows = batch.at(l, 0);
+    copy_bytes(rows.out, staged.at(l, 0).out, together * staged.line.out, true, rows.x,
+               2 * tile.x_ahead);
   }
 }
 

@@ -148,13 +148,17 @@ class Prefetcher {
   const int64_t step_;
 };
 
-// Only whole cache lines are streamed.
-void copy_bytes(char* to, const char* from, int64_t bytes, bool stream) {
+// Only whole cache lines are streamed. Meanwhile as many bytes are prefetched from `ahead` of
+// `input`, so that the memory is read while it is written.
+void copy_bytes(char* to, const char* from, int64_t bytes, bool stream, const char* input,
+                int64_t ahead) {
   const int64_t begin = -reinterpret_cast<std::uintptr_t>(to) % kCacheLine;
   const int64_t end = begin + (bytes - begin) / kCacheLine * kCacheLine;
   if (!kStreams || !stream || end <= begin) return void(__builtin_memcpy(to, from, bytes));
   if (begin > 0) __builtin_memcpy(to, from, begin);
+  Prefetcher<kVectorBytes> later(input, ahead, kVectorBytes);
   for (int64_t i = begin; i < end; i += kVectorBytes) {
+    later.next();
     store_vector(to + i, load_vector<Words>(from + i), Whole{}, true);
   }
   if (end < bytes) __builtin_memcpy(to + end, from + end, bytes - end);
