@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.nn.functional import linear, multi_head_attention_forward, scaled_dot_product_attention
 
+from ..torch._core import Core
 from ..torch._layers import Attention
 from ..torch._norms import QKNorm
-from ..torch._core import Core
 from . import transformers_layers
 from .fused_layers import RUN_TWICE, may_fuse
 from .modes import WatchingMode
