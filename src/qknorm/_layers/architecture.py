@@ -11,7 +11,7 @@ from .._spec.rope_config import GLOBAL, LOCAL, rope_parameters
 from .._spec.settings import Array, Rope, rotated_channels
 from .._util.texts import count_in, section
 from .._util.values import count, number
-from .families import FAMILIES, MAX_LAYERS, Family
+from .families import FAMILIES, Family, layer_count_in
 
 _ROPE_KEYS = (
     *("rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq"),
@@ -58,9 +58,7 @@ class Architecture:
     def layer_count(self) -> int:
         """0 if it is not known."""
         given = self.family and self.settings.get("num_hidden_layers") is not None
-        if (layers := self.count("num_hidden_layers") if given else 0) > MAX_LAYERS:
-            raise ValueError(f"num_hidden_layers is {layers}, but the limit is {MAX_LAYERS}")
-        return layers
+        return layer_count_in(self.settings) if given else 0
 
     def layer_type(self, layer: int) -> str | None:
         """As `layer_types` names it, or `None` if the settings do not say."""

@@ -11,7 +11,7 @@ from .._spec.rope_config import GLOBAL, LOCAL, sections_of
 from .._spec.settings import LayerConfig, Norm, Rope
 from .._util.texts import count_in, read_json, section
 from .._util.values import file_path, number, type_name
-from .families import FAMILIES, MAX_LAYERS
+from .families import FAMILIES, layer_count_in
 
 _MAX_BYTES = 4 << 20
 _ROPE = rope_families.FAMILIES["gemma3"]
@@ -95,9 +95,7 @@ def _layers(given: Mapping[str, Any]) -> tuple[LayerConfig, ...]:
 
 
 def _layer_types(config: Mapping[str, Any]) -> list[str]:
-    layers, kinds = count_in(config, "num_hidden_layers"), config.get("layer_types")
-    if layers > MAX_LAYERS:
-        raise ValueError(f"num_hidden_layers is {layers}, but the limit is {MAX_LAYERS}")
+    layers, kinds = layer_count_in(config), config.get("layer_types")
     if kinds is None:
         pattern = count_in(config, "sliding_window_pattern")
         return [LOCAL if (i + 1) % pattern else GLOBAL for i in range(layers)]

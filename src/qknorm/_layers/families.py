@@ -8,8 +8,15 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from .._spec.rope_config import GLOBAL, LOCAL
+from .._util.texts import count_in
 
 MAX_LAYERS = 10_000
+
+
+def layer_count_in(config: Mapping[str, Any]) -> int:
+    if (layers := count_in(config, "num_hidden_layers")) > MAX_LAYERS:
+        raise ValueError(f"num_hidden_layers is {layers}, but the limit is {MAX_LAYERS}")
+    return layers
 
 
 @dataclass(frozen=True)
