@@ -11,6 +11,11 @@ from .._op import qk_norm, rms_norm
 from .._spec.settings import Norm, RopeTable
 
 
+def token_axis_beside(head_axis: int) -> int:
+    """Heads and tokens are on axes -2 and -3, in some order."""
+    return -3 if head_axis == -2 else -2
+
+
 class Heads(NamedTuple):
     """The norm of `x`, times `scale`. `x` may be another view than the one that the norm got."""
 
@@ -59,15 +64,15 @@ class Heads(NamedTuple):
             return run([self._replace(x=x[None, None])], -2)[0][0, 0]
         return run([self], self.head_axis or -2)[0]
 
-    def pairs_with(self, k: "Heads", head_axis: int) -> bool:
-        """Whether one call can do both. Heads and tokens are on axes -2 and -3, in some order."""
+    def pairs_with(self, k: "Heads", token_axis: int) -> bool:
+        """Whether one call can do both."""
         q_shape, k_shape = self.x.shape, k.x.shape
         return (
             k.scale == 1
             and self.x.dtype == k.x.dtype
             and q_shape[-1] == k_shape[-1]
             and q_shape[:-3] == k_shape[:-3]
-            and q_shape[-5 - head_axis] == k_shape[-5 - head_axis]
+            and q_shape[token_axis] == k_shape[token_axis]
             and (self.size == q_shape[-1]) == (k.size == k_shape[-1])
             and (self.norms is k.norms or self.norms == k.norms)
         )

@@ -80,7 +80,7 @@ def _candidates(columns: Any, heads: list[Tensor], tables: list[Tensor]) -> Iter
             if "T" not in axes or not rotation.fits(heads, tables):
                 continue
             if rows == "all" or any(
-                x.shape[-5 - head_axis] != sizes[axes.index("T")] for x in heads
+                x.shape[rotation.token_axis] != sizes[axes.index("T")] for x in heads
             ):
                 yield rotation
 

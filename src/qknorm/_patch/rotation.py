@@ -13,7 +13,7 @@ from .._frontends.torch.private import is_transformed
 from .._frontends.torch.tensors import for_input
 from .._spec.settings import RopeTable
 from .deferred import Deferred
-from .heads import Heads, run
+from .heads import Heads, run, token_axis_beside
 from .replica import Unfusable
 from .tables import holds_pairs
 
@@ -86,6 +86,10 @@ class Rotation:
     partial: bool
     widens: bool = False
 
+    @property
+    def token_axis(self) -> int:
+        return token_axis_beside(self.head_axis)
+
     def fits(self, heads: Sequence[Any], tables: Sequence[Tensor]) -> bool:
         """Whether the sizes relate as they did when the function was probed."""
         sizes = tables[0].shape
@@ -99,7 +103,7 @@ class Rotation:
                 return False
             for axis, size in zip(self.axes, sizes, strict=False):
                 if axis == "T":
-                    fits = _ROWS_FIT[self.rows](size, shape[-5 - self.head_axis])
+                    fits = _ROWS_FIT[self.rows](size, shape[self.token_axis])
                 elif axis == "1":
                     fits = size == 1
                 else:
@@ -148,12 +152,12 @@ class Rotation:
     ) -> list[Tensor]:
         """The norm and RoPE of each input, in one pass over it."""
         self._check(inputs, tables)
-        token_axis = -5 - self.head_axis
+        token_axis = self.token_axis
         parts = [x.parts for x in inputs]
         if self.widens:
             parts = [tuple([self._widened(h, tables[0]) for h in each]) for each in parts]
         q, k = parts[0], parts[-1]
-        if len(parts) == 2 and len(q) == len(k) == 1 and q[0].pairs_with(k[0], self.head_axis):
+        if len(parts) == 2 and len(q) == len(k) == 1 and q[0].pairs_with(k[0], token_axis):
             x = q[0].x
             rope = self.table(*self.cos_sin(tables, x, x.shape[token_axis]), x)
             results = run(q + k, self.head_axis, rope, after_rope)
@@ -163,9 +167,7 @@ class Rotation:
 
     def _check(self, inputs: Sequence[Deferred], tables: Sequence[Tensor]) -> None:
         for x in inputs:
-            is_joined_by_tokens = (
-                len(x.parts) == 1 or x.axis % x.ndim == x.ndim - 5 - self.head_axis
-            )
+            is_joined_by_tokens = len(x.parts) == 1 or x.axis % x.ndim == x.ndim + self.token_axis
             if not is_joined_by_tokens or (x.channels is not None and x.channels.start):
                 raise Unfusable(_REARRANGED)
             for heads in x.parts:
@@ -191,7 +193,7 @@ class Rotation:
         return heads.widened(torch.promote_types(x.dtype, table.dtype.to_real()))
 
     def _joined(self, parts: Sequence[Heads], tables: Sequence[Tensor], after_rope: bool) -> Tensor:
-        token_axis, x = -5 - self.head_axis, parts[0].x
+        token_axis, x = self.token_axis, parts[0].x
         lengths = [heads.x.shape[token_axis] for heads in parts]
         cos, sin = self.cos_sin(tables, x, sum(lengths))
         if len(parts) == 1:
