@@ -1,4 +1,5 @@
 import os
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -74,6 +75,16 @@ def set_threads():
 def _seed():
     if HAS_TORCH:
         torch.manual_seed(0)
+
+
+@pytest.fixture
+def in_an_empty_folder(tmp_path, monkeypatch):
+    """What a test imports from there is forgotten, so that another may use the same names."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for path in tmp_path.glob("*.py"):
+        sys.modules.pop(path.stem, None)
 
 
 @pytest.fixture

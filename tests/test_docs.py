@@ -41,9 +41,8 @@ def run_command(line):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path, monkeypatch, small_benchmarks):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+def test_the_examples_run(page, tmp_path, in_an_empty_folder, small_benchmarks):
+    sys.path.insert(0, str(tmp_path))
     names, printed = {"__name__": "example"}, None
     for language, code in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S):
         assert language in ("python", "sh", "text")

@@ -1,7 +1,6 @@
 """`qknorm check`, on Python ports and through files."""
 
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -45,13 +44,9 @@ TINY = ["--config", "config.json"]
 
 
 @pytest.fixture(autouse=True)
-def _in_a_folder_with_a_port(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def _in_a_folder_with_a_port(in_an_empty_folder):
     Path("my_port.py").write_text(PORT)
     Path("config.json").write_text(json.dumps(CONFIG))
-    yield
-    sys.modules.pop("my_port", None)
 
 
 def outputs_for(probe, function):

@@ -22,12 +22,7 @@ OTHERS = [
     ("exaone4", {"sliding_window_pattern": 2}),
     ("glm4_moe", dict(MODELS)["glm4_moe"] | {"use_qk_norm": False}),
 ]
-
-
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
 def stage_of(model, index):
