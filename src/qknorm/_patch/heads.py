@@ -11,11 +11,6 @@ from .._op import qk_norm, rms_norm
 from .._spec.settings import Norm, RopeTable
 
 
-def token_axis_beside(head_axis: int) -> int:
-    """Heads and tokens are on axes -2 and -3, in some order."""
-    return -3 if head_axis == -2 else -2
-
-
 class Heads(NamedTuple):
     """The norm of `x`, times `scale`. `x` may be another view than the one that the norm got."""
 

@@ -13,7 +13,7 @@ from .._frontends.torch.private import is_transformed
 from .._frontends.torch.tensors import for_input
 from .._spec.settings import RopeTable
 from .deferred import Deferred
-from .heads import Heads, run, token_axis_beside
+from .heads import Heads, run
 from .replica import Unfusable
 from .tables import holds_pairs
 
@@ -88,7 +88,7 @@ class Rotation:
 
     @property
     def token_axis(self) -> int:
-        return token_axis_beside(self.head_axis)
+        return -3 if self.head_axis == -2 else -2
 
     def fits(self, heads: Sequence[Any], tables: Sequence[Tensor]) -> bool:
         """Whether the sizes relate as they did when the function was probed."""
