@@ -24,11 +24,7 @@ from qknorm._tools import demo as demo_module
 from qknorm._tools.demo import SAMPLE, Demo
 
 ARRAYS = ("q", "k", "q_weight", "k_weight", "positions")
-
-
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
 def arrays_of(arguments):

@@ -27,11 +27,7 @@ from qknorm._cli import main
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 4961251752\n"
 INDEX = "model.safetensors.index.json"
 NAME = "model.layers.0.self_attn.q_norm.weight"
-
-
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
 def error_of(capsys, *arguments):
