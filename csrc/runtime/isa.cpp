@@ -51,8 +51,8 @@ void select_isa(const std::string& name) {
   throw std::invalid_argument("this CPU has no kernel named " + name);
 }
 
-// Staged stores take two thirds of the time of ordinary ones on a Zen 3 or 4, but a third
-// more on a Skylake.
+// Staged stores take two thirds of the time of ordinary ones on a Zen 4, and in float32 on a Zen 3,
+// but a third more on a Skylake.
 bool staging_pays() {
 #if defined(QKNORM_HAS_X86)
   return __builtin_cpu_is("amd");
