@@ -45,7 +45,7 @@ bool matches(const nb::tuple& known, nb::handle options) {
 }
 
 Settings read_settings(const nb::tuple& s) {
-  if (s.size() != 13) throw nb::type_error("the kernel got the wrong settings");
+  if (s.size() != 14) throw nb::type_error("the kernel got the wrong settings");
   return {NormKind(nb::cast<int>(s[0])),
           nb::cast<double>(s[1]),
           nb::cast<double>(s[2]),
@@ -58,7 +58,19 @@ Settings read_settings(const nb::tuple& s) {
           nb::cast<double>(s[9]),
           nb::cast<bool>(s[10]),
           nb::cast<double>(s[11]),
+          nullptr,
           nullptr};
+}
+
+// Keeps a tuple with an item for each pair in `items`, and points to them. None gives null.
+template <class Item>
+const Item* for_each_pair(nb::handle given, const Settings& settings, std::vector<Item>& items) {
+  if (given.is_none()) return nullptr;
+  items = nb::cast<std::vector<Item>>(given);
+  if (int64_t(items.size()) != settings.rotary_dim / 2) {
+    throw nb::type_error("the kernel got the wrong number of frequencies or axes");
+  }
+  return items.data();
 }
 
 }  // namespace
@@ -68,13 +80,8 @@ PreparedCall::PreparedCall(nb::handle prepared)
       allocators(nb::cast<nb::tuple>(prepared[1])),
       after(prepared[2]),
       launch(prepared[3]) {
-  const nb::object given = prepared[0][12];
-  if (given.is_none()) return;
-  frequencies = nb::cast<std::vector<double>>(given);
-  if (int64_t(frequencies.size()) != settings.rotary_dim / 2) {
-    throw nb::type_error("the kernel got the wrong number of frequencies");
-  }
-  settings.frequencies = frequencies.data();
+  settings.frequencies = for_each_pair(nb::object(prepared[0][12]), settings, frequencies);
+  settings.axes = for_each_pair(nb::object(prepared[0][13]), settings, axes);
 }
 
 std::shared_ptr<const PreparedCall> call_cache::lookup(std::string_view signature,

@@ -17,7 +17,8 @@ struct PreparedCall {
   PreparedCall(const PreparedCall&) = delete;
 
   Settings settings;
-  std::vector<double> frequencies;  // to which `settings` points
+  std::vector<double> frequencies;  // `settings` points to these two
+  std::vector<int64_t> axes;
   nanobind::tuple allocators;
   nanobind::object after, launch;
 };

@@ -85,12 +85,12 @@ void run_on(ffi::ThreadPool& pool, const Job& job) {
   job.finish();
 }
 
-// `settings` holds the fields of Settings in order, with any frequencies last.
-ffi::Error handle(ffi::ThreadPool pool, ffi::Span<const double> settings, int64_t given,
+// `settings` holds the numbers of Settings in order. The two lists are empty if they are not given.
+ffi::Error handle(ffi::ThreadPool pool, ffi::Span<const double> settings,
+                  ffi::Span<const double> frequencies, ffi::Span<const int64_t> axes, int64_t given,
                   int64_t wanted, ffi::RemainingArgs inputs, ffi::RemainingRets outputs) try {
-  constexpr std::size_t fields = 12;
-  const bool has_frequencies = settings.size() > fields;
-  if (settings.size() != fields + (has_frequencies ? std::size_t(settings[5]) / 2 : 0)) {
+  const auto fits = [&](auto list) { return list.size() == 0 || 2.0 * list.size() == settings[5]; };
+  if (settings.size() != 12 || !fits(frequencies) || !fits(axes)) {
     throw std::invalid_argument("the kernel got the wrong settings");
   }
   Job job;
@@ -109,7 +109,8 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::Span<const double> settings, int64_
                    s[9],
                    s[10] != 0,
                    s[11],
-                   has_frequencies ? &s[fields] : nullptr};
+                   frequencies.size() ? frequencies.begin() : nullptr,
+                   axes.size() ? axes.begin() : nullptr};
   read_all(inputs, given,
            {&q.x, &k.x, &q.weight, &k.weight, &q.bias, &k.bias, &call.positions, &call.cos,
             &call.sin, &q.dy, &k.dy});
@@ -129,6 +130,8 @@ XLA_FFI_DEFINE_HANDLER(kHandler, handle,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
                            .Attr<ffi::Span<const double> >("settings")
+                           .Attr<ffi::Span<const double> >("frequencies")
+                           .Attr<ffi::Span<const int64_t> >("axes")
                            .Attr<int64_t>("given")
                            .Attr<int64_t>("wanted")
                            .RemainingArgs()

@@ -20,18 +20,19 @@ struct SlotRun {
 
 // Slots were checked, but another thread may have changed them since, so each is looked at again.
 template <class Visit>
-void each_slot_run(const Plan& plan, const TokenIndex& index, int64_t count, Visit visit) {
+void each_slot_run(const Plan& plan, const TokenIndex& index, int64_t first, int64_t end,
+                   Visit visit) {
   const Cache& cache = plan.call.cache;
   const int64_t block_size = cache.values.shape[1], size = cache.values.shape[0] * block_size;
   const auto slot_of = [&](int64_t i) {
     return read_integer(cache.slots, index.in(cache.slots, i));
   };
-  for (int64_t i = 0, n; i < count; i += n) {
+  for (int64_t i = first, n; i < end; i += n) {
     const int64_t slot = slot_of(i);
     n = 1;
     if (slot < 0 || slot >= size) continue;
     const int64_t place = slot % block_size;
-    while (i + n < count && place + n < block_size && slot_of(i + n) == slot + n) ++n;
+    while (i + n < end && place + n < block_size && slot_of(i + n) == slot + n) ++n;
     visit(SlotRun{i, n, slot / block_size, place});
   }
 }

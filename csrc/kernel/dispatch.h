@@ -23,7 +23,8 @@ void run_groups(const Tile<Real>& tile, const Grid<Real>& grid) {
 template <class Variant, class Real>
 bool fits(const Tile<Real>& tile) {
   const bool same_size = Variant::kDim == tile.dim && Variant::kDim == 2 * tile.pairs;
-  return Variant::form == tile.variant.form && (Variant::kDim == 0 || same_size);
+  const bool same_form = Variant::form == tile.variant.form && tile.variant.to_second == 0;
+  return same_form && (Variant::kDim == 0 || same_size);
 }
 
 // The code for the first of the variants that fits.

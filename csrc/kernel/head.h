@@ -103,7 +103,8 @@ class ChunkMaths {
   }
 
   QKNORM_INLINE void load_angles(const Rows<Real>& rows) {
-    if (Chunk::kRotates) angles_ = chunk_.at(rows.angles);
+    if (!Chunk::kRotates) return;
+    first_ = chunk_.at(rows.angles), second_ = chunk_.at(rows.angles + variant_.to_second);
   }
 
   template <bool Careful>
@@ -136,7 +137,7 @@ class ChunkMaths {
 
   template <bool Transposed>
   QKNORM_INLINE P rope(P x, bool wanted) const {
-    return Chunk::kRotates && wanted ? turn<Transposed>(x, angles_) : x;
+    return Chunk::kRotates && wanted ? turn<Transposed>(x, first_, second_) : x;
   }
 
   template <bool Careful>
@@ -147,7 +148,7 @@ class ChunkMaths {
 
   const Variant variant_;
   const Chunk chunk_;
-  P w_, b_{}, angles_{}, dw_{}, db_{};
+  P w_, b_{}, first_{}, second_{}, dw_{}, db_{};
 };
 
 }  // namespace

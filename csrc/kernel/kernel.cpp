@@ -8,26 +8,33 @@
 namespace qknorm {
 namespace {
 
+// Returns a bit for each token, which is set if the two channels of some pair differ in angle.
 template <class Format>
-QKNORM_INLINE void prepare_angles(const Plan& plan, Tables<Format>& tables, const TokenIndex& index,
-                                  int64_t count) {
+QKNORM_INLINE std::uint64_t prepare_angles(const Plan& plan, Tables<Format>& tables,
+                                           const TokenIndex& index, int64_t count) {
   const Call& call = plan.call;
+  const Array& positions = call.positions;
+  std::uint64_t unequal = 0;
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t position =
-        call.positions.present ? read_integer(call.positions, index.in(call.positions, i)) : 0;
+    const char* at = positions.present ? index.in(positions, i) : nullptr;
+    const int64_t position = at ? read_integer(positions, at) : 0;
     if (!call.cos.present) {
-      tables.set_angles(i, std::int32_t(position));
+      tables.set_angles(i, std::int32_t(position), 0);
+      for (int64_t axis = 1; axis < positions.shape[plan.token_axes]; ++axis) {
+        const int64_t own = read_integer(positions, at + axis * positions.strides[plan.token_axes]);
+        if (own != position) tables.set_angles(i, std::int32_t(own), axis);
+      }
       continue;
     }
-    const auto row = [&](const Array& table) {
-      if (!call.positions.present) return index.in(table, i);
+    const auto copy = [&](const Array& table, int part) {
       // Positions were checked, but another thread may have changed them since.
-      const bool inside = position >= 0 && position < table.shape[0];
-      return table.data + (inside ? position : 0) * table.strides[0];
+      const int64_t row = position >= 0 && position < table.shape[0] ? position : 0;
+      const char* from = at ? table.data + row * table.strides[0] : index.in(table, i);
+      unequal |= std::uint64_t(!tables.copy_angles(i, table, from, part)) << i;
     };
-    tables.copy_angles(i, call.cos, row(call.cos), 0);
-    tables.copy_angles(i, call.sin, row(call.sin), 1);
+    copy(call.cos, 0), copy(call.sin, 1);
   }
+  return unequal;
 }
 
 template <class Format, bool Backward>
@@ -37,19 +44,27 @@ void run_task(const Plan& plan, int task, Tables<Format>& tables, SideWorker<For
   const int64_t begin = task * plan.task_tokens;
   int64_t left = plan.tokens - begin < plan.task_tokens ? plan.tokens - begin : plan.task_tokens;
   if (left <= 0) return;
+  const bool rotates = plan.call.settings.rotary_dim != 0;
   q.begin(task), k.begin(task);
   for (TokenIndex index(plan, begin); left > 0;) {
     int64_t count = left < plan.run ? left : plan.run;
     if (index.left_in_row() < count) count = index.left_in_row();
-    if (plan.call.settings.rotary_dim) prepare_angles(plan, tables, index, count);
-    q.run(index, count);
-    if (plan.call.cache.slots.present) {
-      each_slot_run(plan, index, count, [&](const SlotRun& run) {
+    const auto unequal = rotates ? prepare_angles(plan, tables, index, count) : 0;
+    for (int64_t first = 0, end = count; first < count; first = end) {
+      if (plan.full_table) {
+        const bool differs = unequal >> first & 1;
+        for (end = first + 1; end < count && (unequal >> end & 1) == differs;) ++end;
+        for (auto* side : {&q, &k}) side->choose_code(differs ? tables.to_second() : 0);
+      }
+      q.run(index, first, end - first);
+      if (!plan.call.cache.slots.present) {
+        k.run(index, first, end - first);
+        continue;
+      }
+      each_slot_run(plan, index, first, end, [&](const SlotRun& run) {
         k.run(index, run.first, run.count, run.in(plan.call.sides[1].out));
         copy_values<Format::kItemSize>(plan, index, run);
       });
-    } else {
-      k.run(index, count);
     }
     index.advance(count), left -= count;
   }
@@ -60,6 +75,7 @@ template <class Format, bool Backward>
 void run_tasks(const Plan& plan, int worker) {
   Tables<Format> tables(plan, worker);
   if (plan.call.settings.kind == NormKind::layer) tables.mark_live_lanes();
+  if (plan.call.settings.axes) tables.mark_axes();
   SideWorker<Format, Backward> q(plan, tables, 0), k(plan, tables, 1);
   for (int task; (task = next_task(plan, worker)) >= 0;) run_task(plan, task, tables, q, k);
   finish_streaming();

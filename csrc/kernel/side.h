@@ -32,6 +32,7 @@ class SideWorker {
         side_(plan.call.sides[which]),
         scratch_(plan.scratch.sides[which]),
         sums_(plan.sums.sides[which]),
+        batch_(plan.batches[which]),
         tile_{variant_of(plan.call.settings)} {
     if (!side_.x.present) return;
     const Settings& settings = plan.call.settings;
@@ -71,21 +72,27 @@ class SideWorker {
     }
     if (heads_ == 0) return;
     t.inverse_count = 1.0 / double((t.whole_projection ? heads_ : 1) * plan.head_dim);
-    const BatchShape& batch = plan.batches[which];
-    t.batch_lines = batch.lines, t.batch_heads = batch.heads;
-    t.x_ahead = token_.x * batch.lines, t.dy_ahead = token_.dy * batch.lines;
+    t.batch_lines = batch_.lines, t.batch_heads = batch_.heads;
+    t.x_ahead = token_.x * batch_.lines, t.dy_ahead = token_.dy * batch_.lines;
+    choose_code(0);
+  }
+
+  // Tokens whose pairs have two angles each take the general code. The choice depends on the token
+  // alone, and so do its bits.
+  void choose_code(int64_t to_second) {
     using Variants = std::conditional_t<kSpecialises && sizeof(Real) == 4, Specialised, List<>>;
-    run_batch_ = batch_function<Format, Backward>(t, batch.is_long, Variants{});
+    tile_.variant.to_second = to_second;
+    run_batch_ = batch_function<Format, Backward>(tile_, batch_.is_long, Variants{});
   }
 
   void begin(int task) { task_ = task; }
 
-  // `count` tokens along the last token axis.
-  void run(const TokenIndex& index, int64_t count) {
-    if (heads_ > 0) run(index, 0, count, index.in(side_.out));
+  // `count` tokens along the last token axis, from the `first` on.
+  void run(const TokenIndex& index, int64_t first, int64_t count) {
+    if (heads_ > 0) run(index, first, count, index.in(side_.out, first));
   }
 
-  // Those from the `first` on, with the result of that one going to `out`.
+  // With the result of the first going to `out`.
   void run(const TokenIndex& index, int64_t first, int64_t count, char* out) {
     if (heads_ == 0) return;
     const Rows<Real> rows{index.in(side_.x, first),
@@ -171,6 +178,7 @@ class SideWorker {
   const Side& side_;
   const Scratch::PerSide& scratch_;
   const GradientSums::PerSide& sums_;
+  const BatchShape& batch_;
   Strides token_, head_;
   Tile<Real> tile_;
   BatchFunction<Real> run_batch_ = nullptr;

@@ -55,35 +55,70 @@ class Tables {
     });
   }
 
+  void mark_axes() const {
+    const int64_t* axes = plan_.call.settings.axes;
+    Real* row = at<Real>(plan_.scratch.row);
+    for (int64_t i = 0; i < plan_.slots; ++i) row[i] = i < channels_.pairs ? Real(axes[i]) : 0;
+    channels_.walk_rotated<Real>([&](auto chunk) {
+      const auto own = load_vector<typename decltype(chunk)::P::Part>(row + chunk.slot / 2);
+      store_vector(at<Real>(plan_.scratch.axes) + chunk.slot,
+                   chunk.template in_lane_order<Format>(own));
+    });
+  }
+
   // A position is a multiple of kFinePositions plus a rest. In a run of tokens, the angles of both
   // parts are at hand, and one turn adds them: that is a seventh of the work of a series.
-  void set_angles(int64_t token, std::int32_t position) {
+  // Axis 0 sets every pair, and each later one its own.
+  void set_angles(int64_t token, std::int32_t position, int64_t axis) {
     const std::int32_t fine = position & (kFinePositions - 1), coarse = position - fine;
-    Real* coarse_angles = at<Real>(plan_.scratch.angle_parts);
-    Real* fine_angles = coarse_angles + (1 + fine) * plan_.slots;
-    if (coarse != coarse_) {
-      compute_angles(coarse_angles, coarse_ = coarse, Real(plan_.call.settings.magnitude));
+    Real* const parts = at<Real>(plan_.scratch.angle_parts);
+    Real* coarse_angles = parts + axis % kCoarseRows * plan_.slots;
+    Real* fine_angles = parts + (kCoarseRows + fine) * plan_.slots;
+    if (std::int32_t& known = coarse_[axis % kCoarseRows]; coarse != known) {
+      compute_angles(coarse_angles, known = coarse, Real(plan_.call.settings.magnitude));
     }
     if (!has_fine_[fine]) compute_angles(fine_angles, fine, 1);
     has_fine_[fine] = true;
     Real* to = at<Real>(plan_.scratch.angles) + token * plan_.slots;
     channels_.walk_rotated<Real>([&](auto chunk) QKNORM_LAMBDA {
-      turn<false>(chunk.at(coarse_angles), chunk.at(fine_angles)).put(to + chunk.slot);
+      auto angles =
+          turn<false>(chunk.at(coarse_angles), chunk.at(fine_angles), chunk.at(fine_angles));
+      if (axis > 0) {
+        const auto axes = chunk.at(at<Real>(plan_.scratch.axes)).a;
+        const auto old = chunk.at(to);
+        angles = {where_equal(axes, Real(axis), angles.a, old.a),
+                  where_equal(axes, Real(axis), angles.b, old.b)};
+      }
+      angles.put(to + chunk.slot);
     });
   }
 
-  // A token's rows of a RopeTable. `part` is 0 for the cosines and 1 for the sines.
-  void copy_angles(int64_t token, const Array& array, const char* from, int part) const {
-    const int64_t heads = plan_.angle_heads;
+  // A token's rows of a RopeTable. `part` is 0 for the cosines and 1 for the sines. Returns whether
+  // both channels of each pair have the same entry.
+  bool copy_angles(int64_t token, const Array& array, const char* from, int part) const {
+    const int64_t heads = plan_.angle_heads, distance = to_second();
     Real* to = at<Real>(plan_.scratch.angles) + token * heads * plan_.slots;
+    Words differences{};
     for (int64_t h = 0; h < heads; ++h, to += plan_.slots, from += array.strides[array.axes - 2]) {
-      read(array, from, channels_.pairs, [&](auto format, const char* row) {
+      read(array, from, array.shape[array.axes - 1], [&](auto format, const char* row) {
         Channels(channels_).walk_rotated<Real>([&](auto chunk) QKNORM_LAMBDA {
-          const auto values = with_plain_nans(chunk.template load_per_pair<decltype(format)>(row));
-          store_vector(to + chunk.slot + part * decltype(chunk)::P::kSize / 2, values);
+          Real* place = to + chunk.slot + part * decltype(chunk)::P::kSize / 2;
+          if (!plan_.full_table) {
+            const auto values = chunk.template load_per_pair<decltype(format)>(row);
+            return store_vector(place, with_plain_nans(values));
+          }
+          const auto both = chunk.template load<decltype(format)>(row);
+          store_vector(place, with_plain_nans(both.a));
+          store_vector(place + distance, with_plain_nans(both.b));
+          differences |= differing_bits(both.a, both.b);
         });
       });
     }
+    return !plan_.full_table || all_set(differences == 0);
+  }
+
+  int64_t to_second() const {
+    return (plan_.scratch.second_angles - plan_.scratch.angles) / int64_t(sizeof(Real));
   }
 
   void clear_recent(const Array& parameter, int64_t recent) const {
@@ -158,7 +193,7 @@ class Tables {
   const Plan& plan_;
   char* memory_;
   Channels channels_;
-  std::int32_t coarse_ = 1;  // no coarse part is 1
+  std::int32_t coarse_[kCoarseRows] = {1, 1, 1, 1};  // no coarse part is 1
   bool has_fine_[kFinePositions] = {};
 };
 

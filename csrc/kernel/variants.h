@@ -19,6 +19,7 @@ enum Form : unsigned {
 struct AnyVariant {
   static constexpr int64_t kDim = 0;
   unsigned form;
+  int64_t to_second = 0;  // slots from a pair's angles to its second channel's, if those differ
   QKNORM_INLINE bool is(Form which) const { return form & which; }
   using Unrotated = AnyVariant;
 };
@@ -32,7 +33,7 @@ AnyVariant variant_of(const Settings& s) {
 // With `Dim`, the head has that many channels, and all of them rotate.
 template <unsigned Forms, int64_t Dim = 0>
 struct Fixed {
-  static constexpr int64_t kDim = Dim;
+  static constexpr int64_t kDim = Dim, to_second = 0;
   static constexpr unsigned form = Forms;
   QKNORM_INLINE explicit Fixed(AnyVariant) {}
   static constexpr bool is(Form which) { return form & which; }

@@ -180,6 +180,25 @@ struct Block {
   }
 };
 
+// `x` in the lanes where `keys` is `key`, and `y` in the others.
+template <class V, class Real>
+QKNORM_INLINE V where_equal(V keys, Real key, V x, V y) {
+  if constexpr (std::is_same_v<V, Block<Real>>) {
+    return {where_equal(keys.lo, key, x.lo, y.lo), where_equal(keys.hi, key, x.hi, y.hi)};
+  } else {
+    return keys == key ? x : y;
+  }
+}
+
+template <class V>
+QKNORM_INLINE Words differing_bits(V x, V y) {
+  if constexpr (sizeof x > sizeof(Words)) {
+    return differing_bits(x.lo, y.lo) | differing_bits(x.hi, y.hi);
+  } else {
+    return (Words)x ^ (Words)y;
+  }
+}
+
 // The unit of work: two blocks, or at the end of a row two vectors. Where RoPE applies, each lane
 // of `a` turns with the same lane of `b`.
 template <class Real, bool Full = true>
@@ -238,13 +257,14 @@ struct Pair {
   }
 };
 
-// (a, b) -> (a cos - b sin, b cos + a sin), with the cosines in `angle.a` and the sines in
-// `angle.b`. The transpose turns the other way.
+// (a, b) -> (a cos - b sin, b cos + a sin), where `first` has the angles for a, and `second` those
+// for b. Each holds cosines in its own `a`, and sines in its `b`.
 template <bool Transposed, class P>
-QKNORM_INLINE P turn(P x, P angle) {
-  const auto cos = angle.a, sin = angle.b;
-  if (Transposed) return {mul_add(x.b, sin, x.a * cos), mul_add(-x.a, sin, x.b * cos)};
-  return {mul_add(-x.b, sin, x.a * cos), mul_add(x.a, sin, x.b * cos)};
+QKNORM_INLINE P turn(P x, P first, P second) {
+  if (Transposed) {
+    return {mul_add(x.b, second.b, x.a * first.a), mul_add(-x.a, first.b, x.b * second.a)};
+  }
+  return {mul_add(-x.b, first.b, x.a * first.a), mul_add(x.a, second.b, x.b * second.a)};
 }
 
 }  // namespace

@@ -39,6 +39,7 @@ struct Settings {
   bool has_head_axis;  // false for rms_norm
   double magnitude;
   const double* frequencies;  // one for each pair, or null for the powers of `base`
+  const int64_t* axes;        // for each pair, its index along the first axis of positions; or null
 };
 
 // The queries or the keys. A side without `x` is skipped.

@@ -76,8 +76,16 @@ void standardise(Plan& plan) {
       as_rows(*array, plan.head_dim);
     }
   }
-  align_token_axes(call.positions, 0, shape, leading);
+  if (Array& positions = call.positions; positions.present) {
+    if (!call.settings.axes) insert_axis(positions, 0);
+    for (int64_t* sizes : {positions.shape, positions.strides}) {
+      std::rotate(sizes, sizes + 1, sizes + positions.axes);
+    }
+    align_token_axes(positions, 1, shape, leading);
+  }
   plan.angle_heads = 1;
+  plan.full_table =
+      call.cos.present && call.cos.shape[call.cos.axes - 1] == call.settings.rotary_dim;
   for (Array* table : {&call.cos, &call.sin}) {
     if (!table->present) continue;
     if (table->axes < axes) insert_axis(*table, table->axes - 1);

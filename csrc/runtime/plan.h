@@ -17,6 +17,8 @@ constexpr int64_t kMostBatchHeads = 64;
 
 // How many neighbouring positions share one evaluation of sine and cosine.
 constexpr int kFinePositions = 8;
+// How many of a token's positions keep their last evaluation. M-RoPE has three.
+constexpr int kCoarseRows = 4;
 
 // Turns per position, modulo one, of each pair of channels. In fixed point, whole turns fall away
 // as the product with a position overflows, so that far positions cost nothing extra.
@@ -34,10 +36,12 @@ struct Scratch {
   } sides[2];
   int64_t share;  // the tasks that the worker has left
   int64_t angles, angle_parts, live;
-  int64_t row;         // a contiguous copy of a strided weight or table
-  int64_t x, dy, out;  // contiguous copies of a token's strided heads
-  int64_t staging;     // a batch's results
-  int64_t rescaled;    // heads whose squares left the floating-point range
+  int64_t second_angles;  // those of each pair's second channel, from a full-width table
+  int64_t axes;           // each pair's, in the place of its cosine
+  int64_t row;            // a contiguous copy of a strided weight or table
+  int64_t x, dy, out;     // contiguous copies of a token's strided heads
+  int64_t staging;        // a batch's results
+  int64_t rescaled;       // heads whose squares left the floating-point range
   int64_t size;
 };
 
@@ -65,6 +69,7 @@ struct GradientSums {
 
 // Every array of `call` is indexed [token axes..., head, channel], and weights [head, channel].
 // A cache has [block, place] for its token axes, and a table that is looked up has [position].
+// Positions end in an axis for those of one token.
 struct Plan {
   Call call;
   DType dtype;
@@ -75,6 +80,7 @@ struct Plan {
   int64_t run;          // how many neighbouring tokens are taken together
   bool by_head;         // whether those are taken one head after another
   int64_t angle_heads;  // how many rows of angles a token has
+  bool full_table;      // it has an entry for each channel, and not for each pair
   BatchShape batches[2];
   int workers, tasks;
   int64_t task_tokens;  // of each task but the last

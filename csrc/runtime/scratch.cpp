@@ -51,8 +51,9 @@ Scratch lay_out_scratch(const Plan& plan) {
     }
   }
   scratch.angles = table(plan.call.settings.rotary_dim ? plan.run * plan.angle_heads : 0, real);
-  for (int64_t* row : {&scratch.live, &scratch.row}) *row = table(1, real);
-  scratch.angle_parts = table(plan.frequencies.exact ? 1 + kFinePositions : 0, real);
+  scratch.second_angles = table(plan.full_table ? plan.run * plan.angle_heads : 0, real);
+  for (int64_t* row : {&scratch.live, &scratch.row, &scratch.axes}) *row = table(1, real);
+  scratch.angle_parts = table(plan.frequencies.exact ? kCoarseRows + kFinePositions : 0, real);
   scratch.staging = offsets.take(staged_heads, plan.head_dim, item_size);
   // Most calls never touch these, and so never pay for their pages.
   for (int64_t* token : {&scratch.x, &scratch.dy, &scratch.out, &scratch.rescaled}) {

@@ -15,7 +15,7 @@ from ._spec.settings import GEMMA_NORM, Array, Norm, Rope, RopeTable
 from ._spec.validate import check_cache, check_operands, check_qk_norm, lengths_differ
 from ._util.values import flag
 
-_IMMUTABLE = (type(None), bool, int, float, Rope, Norm)
+_IMMUTABLE = (type(None), bool, int, float, type, Rope, Norm)
 _NO_TABLE = (None, None)
 
 
@@ -44,7 +44,7 @@ def qk_norm(
         k_weight: The same for the keys.
         rope: The rotation, if any.
         positions: Integers that broadcast to `[..., T]`. A `Rope` needs them, and a `RopeTable` is
-            looked up by them.
+            looked up by them. For a `Rope` with `axes`, they may have one more axis in front.
         query_scale: Multiplies the queries. Once it is applied here, attention needs `scale=1.0`.
         norm: The norm, or `None` for the rotation and the scale alone.
         q_bias: Added after a LayerNorm, and shaped like a weight.
@@ -149,7 +149,7 @@ def _stage(
     options: Options = (query_scale, norm, rope)
     if isinstance(rope, RopeTable):
         arrays = given + (rope.cos, rope.sin)  # noqa: RUF005 (unpacking is slower)
-        options = (query_scale, norm, rope.rotary_dim, rope.interleaved)
+        options = (query_scale, norm, rope.rotary_dim, rope.interleaved, type(rope))
     else:
         arrays = given + _NO_TABLE
 

@@ -9,7 +9,7 @@ import numpy as np
 from ._spec import ndarrays
 from ._spec.axes import swapped
 from ._spec.call import Operands, rms_norm_settings
-from ._spec.settings import GEMMA_NORM, Array, Norm, Rope, RopeTable
+from ._spec.settings import GEMMA_NORM, Array, FullTable, Norm, Rope, RopeTable
 from ._spec.validate import check_operands, check_positions, check_qk_norm
 from ._util.values import flag
 
@@ -43,7 +43,12 @@ def qk_norm(
     pairs = np.arange(settings.rotary_dim // 2)
     if isinstance(rope, Rope) and positions is not None:
         frequencies = rope.frequencies or 1 / rope.base ** (pairs / len(pairs))
-        theta = positions[..., None] / rope.factor * np.asarray(frequencies)
+        p = (
+            np.moveaxis(positions[[*settings.axes]], 0, -1)
+            if settings.axes
+            else positions[..., None]
+        )
+        theta = p / rope.factor * np.asarray(frequencies)
         cos, sin = rope.magnitude * np.cos(theta), rope.magnitude * np.sin(theta)
     elif positions is not None:
         check_positions(positions, cos)
@@ -57,8 +62,10 @@ def qk_norm(
     def rotate(y: Array) -> Array:
         z = y.copy()
         if rope is not None:
-            z[..., first] = y[..., first] * cos - y[..., second] * sin
-            z[..., second] = y[..., second] * cos + y[..., first] * sin
+            # A full-width table has an entry for each channel, and any other one for each pair.
+            i, j = (first, second) if isinstance(rope, FullTable) else (pairs, pairs)
+            z[..., first] = y[..., first] * cos[..., i] - y[..., second] * sin[..., i]
+            z[..., second] = y[..., second] * cos[..., j] + y[..., first] * sin[..., j]
         return z
 
     def stage(x: Array, weight: Array | None, bias: Array | None) -> Array:

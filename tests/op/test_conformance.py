@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from backends import DTYPES, map_arrays
-from cases import VARIANTS, listed, random_call, scattered
+from cases import VARIANTS, listed, random_call, scattered, with_axes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import check_forward, conforms
@@ -166,6 +166,7 @@ def calls(draw):
     ) | st.builds(
         listed, st.just(rotary_dim // 2), interleaved=st.booleans(), magnitude=st.just(1.1)
     )
+    ropes |= st.builds(with_axes, ropes, st.just(rotary_dim // 2), st.sampled_from([2, 3, 6]))
     norms = st.builds(
         Norm,
         kind=st.sampled_from(["rms", "layer"]),
@@ -186,6 +187,7 @@ def calls(draw):
         norm=draw(st.just(Norm()) | norms | st.none()),
         per_head=draw(st.booleans()),
         table=table,
+        full=draw(st.booleans()),
         weight_dtype=draw(st.sampled_from([None, np.float32])),
         seed=seed,
     )

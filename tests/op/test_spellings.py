@@ -1,9 +1,11 @@
 """The other ways to say a call: `heads_first`, keys of another length, other libraries' tables."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from backends import map_arrays
-from cases import random_call, same_bits
+from cases import random_call, same_bits, with_axes
 from oracle import check_forward, conforms
 
 import qknorm
@@ -91,44 +93,87 @@ def test_a_bad_rope_is_refused(fields, error, message):
         Rope(**fields)
 
 
-def full_table(interleaved):
-    theta = np.random.default_rng(0).uniform(0, 7, (5, 4)).astype(np.float32)
-    full = np.repeat(theta, 2, -1) if interleaved else np.tile(theta, 2)
-    return np.cos(full), np.sin(full)
-
-
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_from_full_is_x_cos_plus_rotated_x_sin_and_the_other_pairing_is_refused(interleaved):
-    q, (cos, sin) = random_call(d=12)[0]["q"], full_table(interleaved)
+def test_from_full_is_x_cos_plus_rotated_x_sin_whatever_its_entries(backend, interleaved):
+    q = random_call(d=12)[0]["q"]
+    cos, sin = np.random.default_rng(0).uniform(-1, 1, (2, 5, 8)).astype(np.float32)
     x = q[..., :8]
     if interleaved:
         turned = np.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape)
     else:
         turned = np.concatenate([-x[..., 4:], x[..., :4]], -1)
-    y = qknorm.qk_norm(q, None, rope=RopeTable.from_full(cos, sin, interleaved), norm=None)[0]
-    np.testing.assert_allclose(y[..., :8], x * cos[:, None] + turned * sin[:, None], atol=1e-5)
-    assert same_bits(y[..., 8:], q[..., 8:])
-    with pytest.raises(ValueError, match=f"cos must hold the same.*pass interleaved={interleaved}"):
-        RopeTable.from_full(cos, sin, not interleaved)
+    call = {"q": q, "k": None, "rope": RopeTable.from_full(cos, sin, interleaved), "norm": None}
+    for y, _ in (backend.forward(**call), qknorm.reference.qk_norm(**call)):
+        np.testing.assert_allclose(y[..., :8], x * cos[:, None] + turned * sin[:, None], atol=1e-5)
+        assert (y[..., 8:] == q[..., 8:]).all()
+
+
+def test_from_full_reads_no_value():
+    table = mock.NonCallableMock(["shape", "dtype", "ndim"], shape=(5, 8), ndim=2)
+    assert RopeTable.from_full(table, table).cos is table
 
 
 @pytest.mark.parametrize("name", ["torch", "jax"])
-def test_in_a_trace_a_pair_whose_entries_differ_gives_nan(name):
+def test_a_full_table_can_be_made_in_a_trace_or_passed_into_one(name):
     framework = pytest.importorskip(name)
-    cos, sin = full_table(False)
-    sin[3, 5] += 1
+    arguments, _ = random_call(heads=(2,), table=True, full=True, norm=None)
+    given = arguments["q"], arguments["rope"]
 
-    def kept(cos, sin):
-        return RopeTable.from_full(cos, sin).sin
+    def stage(q, table):
+        tables = table, RopeTable.from_full(table.cos, table.sin)
+        return [qknorm.qk_norm(q, None, rope=t, norm=None, query_scale=0.37) for t in tables]
 
     if name == "jax":
-        found = framework.jit(kept)(cos, sin)
+        found = framework.jit(stage)(*given)
     else:
-        found = framework.compile(kept, fullgraph=True, backend="eager")(
-            *map(framework.from_numpy, (cos, sin))
+        compiled = framework.compile(stage, fullgraph=True, backend="aot_eager")
+        found = compiled(*map_arrays(framework.from_numpy, given))
+    for results in map_arrays(np.asarray, found):
+        check_forward(results, arguments)
+
+
+def test_a_tokens_bits_do_not_depend_on_whether_its_neighbours_pairs_are_equal(cpu_kernel, dtype):
+    arguments, _ = random_call(dtype, tokens=(40,), heads=(3,), d=128, table=True, full=True)
+    together, _ = cpu_kernel.forward(**arguments)
+    for token in range(40):
+        alone = map_arrays(lambda x, t=token: x[t : t + 1] if x.ndim > 1 else x, arguments)
+        assert same_bits(cpu_kernel.forward(**alone)[0][0], together[token])
+
+
+def test_each_pair_turns_by_the_position_on_its_axis(backend):
+    rope, q = Rope(frequencies=(1, 1, 1), axes=(2, 0, 1)), np.zeros((1, 1, 6), np.float32)
+    q[..., :3] = 1
+    call = {"q": q, "k": None, "rope": rope, "norm": None, "positions": np.array([[3], [5], [7]])}
+    for y, _ in (backend.forward(**call), qknorm.reference.qk_norm(**call)):
+        np.testing.assert_allclose(y[0, 0], [*np.cos([7, 3, 5]), *np.sin([7, 3, 5])], atol=1e-6)
+
+
+def test_text_has_the_same_bits_with_one_position_or_with_three(backend):
+    arguments, _ = random_call(tokens=(3, 5))
+    expected, rope = backend.forward(**arguments), with_axes(Rope(), 32)
+    for positions in (arguments["positions"], np.stack([arguments["positions"]] * 3)):
+        found = backend.forward(**arguments | {"rope": rope, "positions": positions})
+        assert all(map(same_bits, found, expected))
+
+
+@pytest.mark.parametrize(
+    ("axes", "shape", "error", "message"),
+    [
+        ((24, 20, 20), (3, 2, 5), ValueError, "axes has 3 values, but 64 channels rotate"),
+        ((0, -1) * 16, (2, 2, 5), ValueError, r"axes\[1\] must be at least 0"),
+        ((0, 1.0) * 16, (2, 2, 5), TypeError, r"axes\[1\] must be an integer"),
+        (3, (3, 2, 5), TypeError, "axes must be a sequence"),
+        ((0, 2) * 16, (4, 2, 5), ValueError, r"\(4, 2, 5\), but must be \(3, 2, 5\) for the 3"),
+        ((0, 2) * 16, (2, 5, 3), ValueError, r"\(2, 5, 3\), but must be \(3, 2, 5\)"),
+        ((0, 2) * 16, (3, 1, 2, 5), ValueError, r"\(3, 1, 2, 5\), but must be \(3, 2, 5\)"),
+        ((0, 2) * 16, (3, 5), ValueError, r"\(3, 5\), but must be \(5,\) or \(2, 5\)"),
+    ],
+)
+def test_axes_that_do_not_fit_are_refused(axes, shape, error, message):
+    with pytest.raises(error, match=message):
+        qknorm.qk_norm(
+            np.ones((2, 5, 1, 64)), None, rope=Rope(axes=axes), positions=np.ones(shape, int)
         )
-    sin[3, 1] = np.nan
-    np.testing.assert_array_equal(found, sin[:, :4])
 
 
 def test_from_complex_multiplies_neighbours():

@@ -1,5 +1,7 @@
 """Random calls of the op."""
 
+from dataclasses import replace
+
 import numpy as np
 
 import qknorm
@@ -18,13 +20,15 @@ def random_call(
     norm=qknorm.Norm(),  # noqa: B008
     per_head=False,
     table=False,
+    full=False,
     weight_dtype=None,
     seed=0,
 ):
     """The arguments of a `qk_norm` call, with random weights, and upstream gradients.
 
     `table` is True for a row for each token, "heads" for one for each head, and "positions" for a
-    table that is looked up.
+    table that is looked up. A `full` one has an entry for each channel, and a pair's two are equal
+    in some of its rows.
     """
     rng = np.random.default_rng(seed)
     weight_dtype = weight_dtype or dtype
@@ -45,14 +49,21 @@ def random_call(
     if rope is not None and table:
         rows = {True: tokens, "heads": (*tokens, heads[0]), "positions": (50,)}[table]
         theta = rng.uniform(0, 7, (*rows, (rope.rotary_dim or d) // 2))
+        if full:
+            other = np.where(rng.random((*rows, 1)) < 0.5, theta, rng.uniform(0, 7, theta.shape))
+            theta = np.stack([theta, other], -1 if rope.interleaved else -2)
+            theta = theta.reshape(*rows, 2 * other.shape[-1])
         # Not of unit length, as in YaRN, so that the rotation does not keep a head's norm.
         cos, sin = ((1.1 * f(theta)).astype(weight_dtype) for f in (np.cos, np.sin))
         pairing = {"rotary_dim": rope.rotary_dim, "interleaved": rope.interleaved}
         arguments["rope"] = qknorm.RopeTable(cos=cos, sin=sin, **pairing)
+        if full:
+            arguments["rope"] = qknorm.RopeTable.from_full(cos, sin, rope.interleaved)
         if table == "positions":
             arguments["positions"] = rng.integers(0, 50, tokens).astype(np.int32)
     elif rope is not None:
-        arguments["positions"] = rng.integers(-3000, 131_072, tokens).astype(np.int32)
+        shape = (max(rope.axes) + 1, *tokens) if rope.axes else tokens
+        arguments["positions"] = rng.integers(-3000, 131_072, shape).astype(np.int32)
     return arguments, tuple(upstream)
 
 
@@ -60,6 +71,11 @@ def listed(pairs, **fields):
     """Frequencies that follow no rule, with some that are negative or zero."""
     frequencies = np.random.default_rng(pairs).uniform(-0.2, 1, pairs) ** 5
     return Rope(frequencies=np.where(np.arange(pairs) % 7 == 6, 0, frequencies), **fields)
+
+
+def with_axes(rope, pairs, count=3):
+    """Pairs take their positions from `count` axes, in no order."""
+    return replace(rope, axes=np.random.default_rng(pairs).permutation(pairs) % count)
 
 
 def same_bits(a, b):
@@ -105,6 +121,15 @@ VARIANTS = {
     "interleaved": {"d": 200, "rope": Rope(interleaved=True, rotary_dim=132)},
     "table": {"d": 136, "table": True},
     "float32-table": {"table": True, "weight_dtype": np.float32, "rope": Rope(interleaved=True)},
+    "full-table": {"d": 128, "table": True, "full": True},
+    "full-interleaved": {
+        "d": 96,
+        "table": True,
+        "full": True,
+        "weight_dtype": np.float32,
+        "rope": Rope(interleaved=True, rotary_dim=72),
+    },
+    "axes": {"d": 160, "rope": with_axes(Rope(rotary_dim=140), 70)},
     "layer": {"d": 80, "norm": Norm(kind="layer")},
     "per-head": {"norm": Norm(kind="layer"), "per_head": True, "rope": Rope(interleaved=True)},
     "projection": {"d": 72, "norm": Norm(extent="projection")},

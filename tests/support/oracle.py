@@ -58,7 +58,11 @@ class Side:
     def rotate(self, x, transposed=False):
         rope, positions = self.rope, self.positions
         if transposed and isinstance(rope, qknorm.RopeTable):
-            rope = replace(rope, sin=-f64(rope.sin))
+            sin = f64(rope.sin)
+            if sin.shape[-1] == rope.rotary_dim:  # each channel's entry goes to its partner
+                channel = np.arange(rope.rotary_dim)
+                sin = sin[..., channel ^ 1 if rope.interleaved else channel - len(channel) // 2]
+            rope = replace(rope, sin=-sin)
         elif transposed and rope is not None:
             positions = -positions.astype(np.int64)
         return reference.qk_norm(x, None, rope=rope, positions=positions, norm=None)[0]

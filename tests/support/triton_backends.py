@@ -140,6 +140,10 @@ class Triton(Torch):
             for memory, before, copy, _ in self.copies.values():
                 after = copy.cpu()  # arrays may lie in each other's gaps, so only changes go back
                 memory.copy_(torch.where(after != before, after, memory))
+        except fallback.FallbackError as error:
+            if "take no full-width table" not in error.reason:
+                raise
+            pytest.skip(error.reason)
         finally:
             self.copies.clear()
 

@@ -84,11 +84,13 @@ def _rotate(xp: Any, settings: Settings, x: Array, cos: Array, sin: Array) -> Ar
     n = settings.rotary_dim
     if n == 0:
         return x
+    first, second = slice(n // 2), slice(n // 2, n)
     if settings.interleaved:
-        a, b = x[..., 0:n:2], x[..., 1:n:2]
-        pairs = xp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1)
-        parts = [pairs.reshape((*x.shape[:-1], n))]
-    else:
-        a, b = x[..., : n // 2], x[..., n // 2 : n]
-        parts = [a * cos - b * sin, b * cos + a * sin]
+        first, second = slice(0, n, 2), slice(1, n, 2)
+    # A full-width table has an entry for each channel, and any other one for each pair.
+    i, j = (first, second) if cos.shape[-1] == n else (slice(None), slice(None))
+    a, b = x[..., first], x[..., second]
+    parts = [a * cos[..., i] - b * sin[..., i], b * cos[..., j] + a * sin[..., j]]
+    if settings.interleaved:
+        parts = [xp.stack(parts, axis=-1).reshape((*x.shape[:-1], n))]
     return xp.concatenate([*parts, x[..., n:]] if n < x.shape[-1] else parts, axis=-1)

@@ -13,7 +13,7 @@ def swapped_rope(rope: Rope | RopeTable | None, q: Array) -> Rope | RopeTable | 
     if not isinstance(rope, RopeTable) or getattr(rope.cos, "ndim", 0) != getattr(q, "ndim", 0):
         return rope
     cos, sin = swapped(rope.cos), swapped(rope.sin)
-    return RopeTable(cos=cos, sin=sin, rotary_dim=rope.rotary_dim, interleaved=rope.interleaved)
+    return type(rope)(cos=cos, sin=sin, rotary_dim=rope.rotary_dim, interleaved=rope.interleaved)
 
 
 def explained(error: ValueError) -> ValueError:

@@ -104,6 +104,7 @@ class Settings(NamedTuple):
     has_head_axis: bool  # false for rms_norm
     magnitude: float = 1.0
     frequencies: tuple[float, ...] | None = None
+    axes: tuple[int, ...] | None = None  # only if the first axis of positions is theirs
 
     def operand_names(self) -> Operands:
         return OPERAND_NAMES if self.has_head_axis else _RMS_OPERAND_NAMES
@@ -156,6 +157,7 @@ def qk_norm_settings(
         has_head_axis=True,
         magnitude=angles.magnitude,
         frequencies=angles.frequencies,
+        axes=angles.axes,
     )
 
 

@@ -5,9 +5,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from .._util.values import choice, count, flag, number, numbers_in, type_name
+from .._util.values import choice, count, flag, items_in, number, numbers_in, type_name
 from .rope_config import rope_fields
-from .tables import check_table, one_for_each_pair
 
 Array: TypeAlias = Any
 """A NumPy, PyTorch or JAX array."""
@@ -35,6 +34,8 @@ class Rope:
         frequencies: Each pair's angle per position, in place of the powers of `base`. They are
             kept as a tuple, and set `rotary_dim`.
         magnitude: Multiplies the cosines and sines, as YaRN's attention factor does.
+        axes: For each pair, which of a token's several positions turns it, as in M-RoPE. They are
+            kept as a tuple.
     """
 
     base: float = 10_000.0
@@ -43,14 +44,22 @@ class Rope:
     interleaved: bool = False
     frequencies: tuple[float, ...] | None = None
     magnitude: float = 1.0
+    axes: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         _set(self, "base", number("base", self.base, "positive"))
         _set(self, "factor", number("factor", self.factor, "positive"))
         _set(self, "magnitude", number("magnitude", self.magnitude, "positive"))
         _check_pairing(self)
-        if self.frequencies is None:
-            return
+        if self.frequencies is not None:
+            self._check_frequencies()
+        if self.axes is not None:
+            items = items_in("axes", self.axes)
+            _set(self, "axes", tuple(count(name, x, least=0) for name, x in items))
+            if self.rotary_dim is not None:
+                rotated_channels(self, self.rotary_dim)
+
+    def _check_frequencies(self) -> None:
         frequencies = numbers_in("frequencies", self.frequencies)
         if self.base != Rope.base:
             raise ValueError(f"base is {self.base}, but would have no effect beside frequencies")
@@ -102,31 +111,43 @@ class RopeTable:
     def from_full(cls, cos: Array, sin: Array, interleaved: bool = False) -> "RopeTable":
         """The table of `x * cos + rotate(x) * sin`, where each rotated channel has an entry.
 
-        Raises:
-            ValueError: A pair's two entries differ. In traced code, they give NaN instead.
+        It keeps both arrays as they are, and reads none of their values.
         """
-        flag("interleaved", interleaved)
-        cos, sin = (
-            one_for_each_pair("cos", cos, interleaved),
-            one_for_each_pair("sin", sin, interleaved),
-        )
-        return cls(cos=cos, sin=sin, rotary_dim=2 * cos.shape[-1], interleaved=interleaved)
+        for name, table in (("cos", cos), ("sin", sin)):
+            _check_table(name, table)
+            if (width := table.shape[-1]) % 2:
+                raise ValueError(
+                    f"{name} has {width} entries for a token, but pairs need an even number"
+                )
+        return FullTable(cos=cos, sin=sin, rotary_dim=cos.shape[-1], interleaved=interleaved)
 
     @classmethod
     def from_complex(cls, freqs: Array) -> "RopeTable":
         """The table that multiplies each pair of neighbours, as a complex number, by `freqs`."""
-        check_table("freqs", freqs)
+        _check_table("freqs", freqs)
         if "complex" not in str(freqs.dtype):
             raise TypeError(f"freqs has dtype {freqs.dtype}, but must have a complex one")
         return cls(cos=freqs.real, sin=freqs.imag, rotary_dim=2 * freqs.shape[-1], interleaved=True)
 
 
+class FullTable(RopeTable):
+    """What `RopeTable.from_full` gives. Its last axis is `rotary_dim`."""
+
+
+def _check_table(name: str, table: Array) -> None:
+    if not (hasattr(table, "shape") and hasattr(table, "dtype")):
+        raise TypeError(f"{name} must be an array, but got {type_name(table)}")
+    if table.ndim < 2 or table.shape[-1] == 0:
+        raise ValueError(f"{name} has shape {tuple(table.shape)}, but must be [..., T, entries]")
+
+
 @functools.cache
 def register_table_with_jax() -> None:
     """Called once JAX is in use, since importing qknorm must not import it."""
-    sys.modules["jax"].tree_util.register_dataclass(
-        RopeTable, ["cos", "sin"], ["rotary_dim", "interleaved"]
-    )
+    for kind in (RopeTable, FullTable):
+        sys.modules["jax"].tree_util.register_dataclass(
+            kind, ["cos", "sin"], ["rotary_dim", "interleaved"]
+        )
 
 
 def checked_eps(eps: object) -> float:
@@ -176,16 +197,20 @@ def rotated_channels(rope: Rope | RopeTable | None, head_dim: int) -> int:
     """How many channels of a head `rope` turns."""
     if rope is None:
         return 0
-    if rope.rotary_dim is None:
-        if head_dim % 2:
-            raise ValueError(
-                f"RoPE turns pairs of channels, but head_dim is {head_dim}: "
-                "use an even head_dim, or set an even rotary_dim"
-            )
-        return head_dim
-    if rope.rotary_dim > head_dim:
-        raise ValueError(f"rotary_dim is {rope.rotary_dim}, but head_dim is only {head_dim}")
-    return rope.rotary_dim
+    rotated = head_dim if rope.rotary_dim is None else rope.rotary_dim
+    if rotated % 2:
+        raise ValueError(
+            f"RoPE turns pairs of channels, but head_dim is {head_dim}: "
+            "use an even head_dim, or set an even rotary_dim"
+        )
+    if rotated > head_dim:
+        raise ValueError(f"rotary_dim is {rotated}, but head_dim is only {head_dim}")
+    if isinstance(rope, Rope) and rope.axes is not None and 2 * len(rope.axes) != rotated:
+        raise ValueError(
+            f"axes has {len(rope.axes)} values, but {rotated} channels rotate, which needs one for "
+            f"each of {rotated // 2} pairs. Rope.from_config makes them from an mrope_section"
+        )
+    return rotated
 
 
 @dataclass(frozen=True, kw_only=True)

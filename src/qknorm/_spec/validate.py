@@ -14,7 +14,7 @@ from .call import (
     Settings,
     qk_norm_settings,
 )
-from .settings import Array, Norm, Rope, RopeTable
+from .settings import Array, FullTable, Norm, Rope, RopeTable
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
@@ -48,7 +48,9 @@ def check_qk_norm(
     settings = qk_norm_settings(q.shape[-1], rope, positions is not None, query_scale, norm)
     if isinstance(rope, RopeTable) and operands.cos is None:
         raise TypeError("rope.cos must be an array, but got None")
-    check_shapes(settings, operands, any_lengths=rope is None)
+    if settings.axes is not None and positions.ndim <= q.ndim - 2:  # one position turns all pairs
+        settings = settings._replace(axes=None)
+    check_shapes(settings, operands, isinstance(rope, FullTable), any_lengths=rope is None)
     return settings
 
 
@@ -83,18 +85,17 @@ def check_cache(framework: Framework, operands: Operands, cache: Cache) -> None:
 def check_operands(framework: Framework, settings: Settings, operands: Operands) -> None:
     """Check the operands of a call whose settings are already made."""
     check_types(framework, settings.operand_names(), operands)
-    check_shapes(settings, operands)
     given = Operands(*[x is not None for x in operands])
-    rotates = settings.rotary_dim != 0
+    is_full = given.cos and tuple(operands.cos.shape[-1:]) == (settings.rotary_dim,)
+    check_shapes(settings, operands, is_full)
+    rotates, for_each_pair = settings.rotary_dim != 0, (settings.frequencies, settings.axes)
     if (
         not 0 <= settings.rotary_dim <= operands.q.shape[-1]
         or settings.rotary_dim % 2
         or settings.kind not in (NO_NORM, RMS_NORM, LAYER_NORM)
         or (given.positions or given.cos) != rotates
-        or (
-            settings.frequencies is not None
-            and 2 * len(settings.frequencies) != settings.rotary_dim
-        )
+        or any(x is not None and 2 * len(x) != settings.rotary_dim for x in for_each_pair)
+        or (settings.axes is not None and (given.cos or min(settings.axes, default=-1) < 0))
         or given.cos != given.sin
         or not (settings.has_head_axis or (sum(given) == 1 + given.q_weight and not rotates))
     ):
@@ -150,7 +151,9 @@ def check_types(framework: Framework, names: Operands, operands: Operands) -> No
             raise TypeError(f"{name} has dtype {dtype}, but must have {expected}{order}")
 
 
-def check_shapes(settings: Settings, operands: Operands, any_lengths: bool = False) -> None:
+def check_shapes(
+    settings: Settings, operands: Operands, full_table: bool, any_lengths: bool = False
+) -> None:
     q, k, *_, positions, cos, sin = operands
     if not settings.has_head_axis:
         _check_rms_shapes(q, operands.q_weight)
@@ -177,10 +180,11 @@ def check_shapes(settings: Settings, operands: Operands, any_lengths: bool = Fal
             if settings.kind != LAYER_NORM:
                 raise ValueError(f"{side}_bias needs Norm(kind='layer'), but the kind is 'rms'")
     if positions is not None:
-        _check_per_token("positions", positions, (), q)
+        leading = (max(settings.axes) + 1,) if settings.axes else ()
+        _check_per_token("positions", positions, (), q, leading)
     if cos is not None or sin is not None or (settings.rotary_dim and positions is None):
-        _check_table("rope.cos", cos, settings.rotary_dim, operands)
-        _check_table("rope.sin", sin, settings.rotary_dim, operands)
+        _check_table("rope.cos", cos, settings.rotary_dim, full_table, operands)
+        _check_table("rope.sin", sin, settings.rotary_dim, full_table, operands)
         if tuple(cos.shape) != tuple(sin.shape):
             raise ValueError(
                 f"rope.sin has shape {tuple(sin.shape)}, but rope.cos has {tuple(cos.shape)}"
@@ -236,19 +240,19 @@ def _check_parameter(settings: Settings, name: str, array: Array, side: str, x: 
         )
 
 
-def _check_table(name: str, table: Array, rotary_dim: int, operands: Operands) -> None:
-    q, k = operands.q, operands.k
+def _check_table(name: str, table: Array, rotary_dim: int, full: bool, operands: Operands) -> None:
+    q, k, width = operands.q, operands.k, rotary_dim if full else rotary_dim // 2
     if table is None:
         raise TypeError(f"{name} must be an array, but got None")
-    if table.ndim < 2 or table.shape[-1] != rotary_dim // 2:
+    if table.ndim < 2 or table.shape[-1] != width:
         # The settings do not tell which: some models pair neighbours, yet repeat a whole half.
         advice = (
-            f". If it holds each value twice, pass one half: [..., :{rotary_dim // 2}] of "
-            "[a, b, ..., a, b, ...], or [..., ::2] of [a, a, b, b, ...]. "
-            "RopeTable.from_full does that, and checks it"
+            ". If the model computes x * cos + rotate(x) * sin, pass it to RopeTable.from_full. "
+            f"Otherwise pass one half: [..., :{width}] of [a, b, ..., a, b, ...], or "
+            "[..., ::2] of [a, a, b, b, ...]"
         )
         raise ValueError(
-            f"{name} has shape {tuple(table.shape)}, but must be [..., T, {rotary_dim // 2}] to "
+            f"{name} has shape {tuple(table.shape)}, but must be [..., T, {width}] to "
             f"rotate {rotary_dim} channels"
             + (advice if table.ndim >= 2 and table.shape[-1] == rotary_dim else "")
         )
@@ -256,7 +260,7 @@ def _check_table(name: str, table: Array, rotary_dim: int, operands: Operands) -
         if table.ndim != 2 or table.shape[0] == 0:
             raise ValueError(
                 f"{name} has shape {tuple(table.shape)}, but beside positions it must be "
-                f"[P, {rotary_dim // 2}], with a row for each position from 0. If it is already "
+                f"[P, {width}], with a row for each position from 0. If it is already "
                 "looked up for each token, leave positions out"
             )
         return
@@ -270,20 +274,24 @@ def _check_table(name: str, table: Array, rotary_dim: int, operands: Operands) -
             )
 
 
-def _check_per_token(name: str, array: Array, trailing: tuple[int, ...], q: Array) -> None:
-    shape, tokens = tuple(array.shape[: array.ndim - len(trailing)]), tuple(q.shape[:-2])
+def _check_per_token(
+    name: str, array: Array, trailing: tuple[int, ...], q: Array, leading: tuple[int, ...] = ()
+) -> None:
+    """`leading` is the number of positions that a token has, if it has several."""
+    shape, tokens = tuple(array.shape[len(leading) : array.ndim - len(trailing)]), q.shape[:-2]
     if 1 <= len(shape) <= len(tokens) and shape[-1] == tokens[-1]:
         batch = zip(shape[::-1], tokens[::-1], strict=False)
-        if all(size == wanted or size == 1 for size, wanted in batch):
+        fits = all(size == wanted or size == 1 for size, wanted in batch)
+        if fits and tuple(array.shape[: len(leading)]) == leading:
             return
-    batched = (
-        f" or {tokens + trailing}, where a batch axis may be 1 or missing"
-        if len(tokens) > 1
-        else ""
-    )
+    expected = f"{(tokens[-1], *trailing)}"
+    if len(tokens) > 1:
+        expected += f" or {(*tokens, *trailing)}, where a batch axis may be 1 or missing"
+    if leading:
+        expected = f"{(*leading, *tokens)} for the {leading[0]} axes of rope, or else {expected}"
     swapped = len(shape) > 0 and shape[-1] == q.shape[-2] and shape[-1] != tokens[-1]
     raise ValueError(
-        f"{name} has shape {tuple(array.shape)}, but must be {tokens[-1:] + trailing}{batched}, "
+        f"{name} has shape {tuple(array.shape)}, but must be {expected}, "
         f"since q is [..., T, heads, d] with shape {tuple(q.shape)}"
         + (TRANSPOSE_HINT if swapped else "")
     )

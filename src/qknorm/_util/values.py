@@ -31,21 +31,25 @@ def number(name: str, value: Any, sign: Literal["any", "positive", "non-negative
     return value
 
 
-def numbers_in(name: str, value: Any) -> tuple[float, ...]:
-    """Of a sequence, or of any framework's array with one axis."""
+def items_in(name: str, value: Any) -> list[tuple[str, Any]]:
+    """Each with its name. Of a sequence, or of any framework's array with one axis."""
     items = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(items, Sequence) or isinstance(items, (str, bytes, bytearray)):
         raise TypeError(f"{name} must be a sequence of numbers, but got {type_name(value)}")
     if len(items) == 0:
         raise ValueError(f"{name} must hold at least one number, but is empty")
-    return tuple(number(f"{name}[{i}]", item, "any") for i, item in enumerate(items))
+    return [(f"{name}[{i}]", item) for i, item in enumerate(items)]
 
 
-def count(name: str, value: Any) -> int:
+def numbers_in(name: str, value: Any) -> tuple[float, ...]:
+    return tuple(number(*item, "any") for item in items_in(name, value))
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, but got {type_name(value)}")
-    if int(value) < 1:
-        raise ValueError(f"{name} must be at least 1, but got {value}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, but got {value}")
     return int(value)
 
 

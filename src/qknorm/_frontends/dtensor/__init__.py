@@ -113,10 +113,10 @@ def _on_shards(settings: Settings, operands: Operands) -> Results:
             return shard(x, {})
         if name in ("positions", "cos", "sin"):  # aligned with q's last token axis, and broadcast
             tokens = x.ndim - (name != "positions")
-            offset = max(0, q.ndim - 2 - tokens)  # a table's head axis goes with q's too
-            return shard(
-                x, {a + offset: a for a in range(tokens) if x.shape[a] == q.shape[a + offset]}
-            )
+            first = int(settings.axes is not None)  # a token's positions stay together
+            offset = max(-first, q.ndim - 2 - tokens)  # a table's head axis goes with q's too
+            axes = [a for a in range(first, tokens) if x.shape[a] == q.shape[a + offset]]
+            return shard(x, {a + offset: a for a in axes})
         if head_axis is None or (x.ndim == 1 and not settings.whole_projection):
             return shard(x, {})
         return shard(x.reshape(-1, q.shape[-1]), {head_axis: 0})

@@ -15,7 +15,8 @@ def _cos_sin(settings: Settings, positions: Array, dtype: Any) -> tuple[Array, A
     channels = np.arange(0, settings.rotary_dim, 2)
     unscaled = settings.frequencies or 1 / settings.base ** (channels / settings.rotary_dim)
     frequencies = np.asarray(unscaled) / settings.factor
-    p = positions[..., None]
+    axes = np.array(settings.axes or ())
+    p = jnp.moveaxis(positions[axes], 0, -1) if settings.axes else positions[..., None]
     # Traced positions cannot be refused, so one out of range gives NaN.
     narrow = p.astype(jnp.int32)
     valid = (narrow.astype(p.dtype) == p) & ((narrow < 0) == (p < 0)) & (narrow != -(2**31))

@@ -174,8 +174,9 @@ def _forward_batch(values: Sequence[Array], axes: Sequence[int | None], **params
         x, axis = getattr(operands, name), getattr(along, name)
         if x is None:
             return None
-        x = x[None] if axis is None else jnp.moveaxis(x, axis, 0)
-        return jnp.expand_dims(x, range(1, 1 + ndim - x.ndim))
+        first = int(name == "positions" and settings.axes is not None)  # their own axis stays first
+        x = jnp.expand_dims(x, first) if axis is None else jnp.moveaxis(x, axis, first)
+        return jnp.expand_dims(x, range(first + 1, 2 * first + 1 + ndim - x.ndim))
 
     n = operands.q.ndim
     ndims = {"q": n, "k": n, "positions": n - 2}

@@ -49,9 +49,15 @@ def call(
     wanted: Sequence[bool],
 ) -> Any:
     """`given` and `wanted` mark which arrays of csrc/bindings/xla.cpp come in and go out."""
-    numbers = np.array([*settings[:-1], *(settings.frequencies or ())], float)
+    *numbers, frequencies, axes = settings
     return jax.ffi.ffi_lowering(TARGET)(
-        ctx, *values, settings=numbers, given=_bits(given), wanted=_bits(wanted)
+        ctx,
+        *values,
+        settings=np.array(numbers, float),
+        frequencies=np.array(frequencies or (), float),
+        axes=np.array(axes or (), np.int64),
+        given=_bits(given),
+        wanted=_bits(wanted),
     )
 
 

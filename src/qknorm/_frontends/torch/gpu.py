@@ -30,6 +30,9 @@ def plan(call: Call) -> Callable[..., None]:
     """The `launch` of a `PreparedCall`."""
     from ..._kernels.triton.launch import Launch
 
+    cos = call.operands.cos
+    if call.settings.axes or (cos is not None and cos.shape[-1] == call.settings.rotary_dim):
+        raise Unusable("the Triton kernels take no full-width table and no axes")
     kind = kind_of(call)
     has_room = call.cache is not None and call.cache.k_cache.numel() > 0
     if has_room and any(name in CACHES for name in placement_of(kind, call).staged):

@@ -8,20 +8,31 @@ from torch import Tensor
 from ..._kernels import plain
 from ..._spec.call import Arrays, Cache, Call, Operands, Results, Settings, Wanted
 from ..._spec.validate import check_slots
-from .private import without_saved_tensor_hooks
+from .private import foreach_add, without_saved_tensor_hooks
 from .tensors import has_values
+
+
+def _on_device(numbers: tuple[float, ...], like: Tensor) -> Tensor:
+    """They reach a GPU as a kernel's arguments, since a CUDA graph refuses a copy from the host."""
+    if like.is_cpu:
+        return like.new_tensor(numbers)
+    return torch.stack(foreach_add([like.new_zeros(())] * len(numbers), list(numbers)))
 
 
 def _cos_sin(settings: Settings, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     device = positions.device
-    if device.type == "mps":  # which has no float64
-        positions = positions.cpu()
-    channels = torch.arange(0, settings.rotary_dim, 2, dtype=torch.float64, device=positions.device)
+    p = (positions.cpu() if device.type == "mps" else positions).double()  # which has no float64
     if settings.frequencies is None:
+        channels = torch.arange(0, settings.rotary_dim, 2, dtype=p.dtype, device=p.device)
         frequencies = 1 / settings.base ** (channels / settings.rotary_dim)
     else:
-        frequencies = channels.new_tensor(settings.frequencies)
-    theta = positions.to(torch.float64)[..., None] / settings.factor * frequencies
+        frequencies = _on_device(settings.frequencies, p)
+    p = (
+        p.movedim(0, -1)[..., _on_device(settings.axes, p).long()]
+        if settings.axes
+        else p[..., None]
+    )
+    theta = p / settings.factor * frequencies
     return theta.cos().to(dtype).to(device), theta.sin().to(dtype).to(device)
 
 

@@ -21,6 +21,7 @@ PATHS = {
     "core_library": "torch._C:__file__",
     "empty_strided_cpu": "torch._C:_dynamo.guards._empty_strided_cpu",
     "increment_version": "torch._C:_increment_version",
+    "foreach_add": "torch:_foreach_add",
     "is_tracing": "torch._C:_is_tracing",
     "are_transforms_active": "torch._C:_are_functorch_transforms_active",
     "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",

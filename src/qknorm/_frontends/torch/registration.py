@@ -21,15 +21,13 @@ _ARGUMENTS = (
     "Tensor? positions, Tensor? cos, Tensor? sin, "
     "int kind, float eps, float weight_offset, bool whole_projection, bool after_rope, "
     "SymInt rotary_dim, bool interleaved, float base, float factor, float query_scale, "
-    "bool has_head_axis, float magnitude=1.0, float[]? frequencies=None"
+    "bool has_head_axis, float magnitude=1.0, float[]? frequencies=None, int[]? axes=None"
 )
 _OPERANDS = len(Operands._fields)
 
 
 def _unpack(arguments: Sequence[Any]) -> tuple[Settings, Operands]:
-    settings = Settings(*arguments[_OPERANDS:])
-    if settings.frequencies is not None:  # which came as a list
-        settings = settings._replace(frequencies=tuple(settings.frequencies))
+    settings = Settings(*[tuple(x) if type(x) is list else x for x in arguments[_OPERANDS:]])
     return settings, Operands(*arguments[:_OPERANDS])
 
 
