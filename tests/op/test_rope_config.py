@@ -190,6 +190,21 @@ def test_each_kind_of_layer_has_its_own(file, kind):
     assert Rope.from_config(nested, kind) == rope
 
 
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("given", [{}, {"mrope_section": [4, 9, 2]}], ids=str)
+def test_an_images_tokens_turn_by_each_of_their_positions(name, given):
+    text = {"model_type": name, "rope_parameters": {"rope_type": "default"} | given}
+    rope = Rope.from_config({"model_type": name, "text_config": text})
+    positions = torch.tensor([[[0, 3, 3]], [[0, 3, 9]], [[0, 7, 4]]])
+    config = built(text)
+    code = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
+    (rotary,) = (x for n, x in vars(code).items() if n.endswith("TextRotaryEmbedding"))
+    x = torch.randn(1, 3, 1, config.head_dim)
+    expected = code.apply_rotary_pos_emb(x, x, *rotary(config)(x, positions), unsqueeze_dim=2)[0]
+    got = qk_norm(x, None, rope=rope, positions=positions, norm=None)[0]
+    torch.testing.assert_close(got, expected)
+
+
 def test_plain_configs_give_plain_ropes():
     text = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
     config = transformers.Gemma3Config(text_config=text)
@@ -218,7 +233,6 @@ BY_TYPE = {GLOBAL: {"rope_theta": 1e6}, LOCAL: None}
         ({"rope_theta": 1e4, "rotary_dim": 8}, {}, "has 'rotary_dim', but no model_type"),
         ({"rope_parameters": {"mrope_section": [2]}}, {}, "has 'mrope_section'"),
         *(({"model_type": n}, {}, "is not known") for n in ("deepseek_v3", "nanochat", "gptj")),
-        ({"model_type": "qwen3_vl", "text_config": SIZES}, {}, "several axes"),
         ({"model_type": "gemma3_text"}, {}, "pass layer_type"),
         ({"model_type": "cohere2"}, {}, "pass layer_type"),
         ({"model_type": "gemma3_text"}, {"layer_type": "global"}, "layer_type must be one of"),

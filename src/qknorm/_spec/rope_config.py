@@ -34,6 +34,12 @@ def rope_fields(config: object, layer_type: str | None, length: int | None) -> F
         fields = (ntk_alpha if fixed else ROPE_TYPES[rope_type])(parameters)
     except ArithmeticError as error:
         raise ValueError(f"{name} gives no {rope_type} frequencies: {error}") from None
+    if family.sections:
+        sizes = values.get("mrope_section", family.sections)
+        if not isinstance(sizes, (list, tuple)) or [type(n) for n in sizes] != [int] * 3:
+            raise ValueError(f"mrope_section must be 3 integers, but got {reprlib.repr(sizes)}")
+        pairs = range(len(fields.get("frequencies", ())) or parameters.rotary_dim // 2)
+        fields["axes"] = [i % 3 if i < 3 * sizes[i % 3] else 0 for i in pairs]
     return fields | {"interleaved": family.interleaved}
 
 
@@ -56,11 +62,6 @@ def _text_config(config: Any) -> tuple[Config, Family]:
         )
     text = section(whole, "text_config") or whole
     family = _family(text.get("model_type") or whole.get("model_type"), text)
-    if family.several_axes and text is not whole:
-        raise ValueError(
-            "this model gives an image's tokens a position on each of several axes: pass the "
-            f"config's text_config if the input is text alone, or {_OWN_TABLES}"
-        )
     text = {family.renamed.get(key, key): value for key, value in text.items()}
     return text if complete else {**family.defaults, **text}, family
 

@@ -16,7 +16,7 @@ class Family:
         scaled: Its default is not plain RoPE, so the config must have the parameters.
         local_base: The older key for sliding layers' base. `rope_scaling` leaves them alone.
         turns_global_layers: Whether a config's full-attention layers have RoPE.
-        several_axes: An image's tokens have a position on each axis. Text has one for all.
+        sections: The default `mrope_section`, whose three axes take the pairs in turn.
         alpha: Dynamic RoPE with an `alpha` has a fixed base.
         reads_rotary_dim: That key stands in for `partial_rotary_factor`.
     """
@@ -28,7 +28,7 @@ class Family:
     scaled: bool = False
     local_base: str | None = None
     turns_global_layers: Callable[[Mapping[str, Any]], bool] = lambda config: True
-    several_axes: bool = False
+    sections: tuple[int, ...] = ()
     alpha: bool = False
     reads_rotary_dim: bool = False
 
@@ -104,7 +104,7 @@ FAMILIES = {
     **_families("llama4", 5e5, 128, interleaved=True, turns_global_layers=_never),
     **_families("exaone4 exaone_moe", turns_global_layers=_without_a_window),
     # Several axes.
-    **_families("qwen3_vl", 5e5, 128, several_axes=True),
-    **_families("qwen3_vl_moe", 5e5, several_axes=True),
-    **_families("qwen3_5 qwen3_5_moe", head_dim=256, share=0.25, several_axes=True),
+    **_families("qwen3_vl", 5e5, 128, sections=(24, 20, 20)),
+    **_families("qwen3_vl_moe", 5e5, sections=(24, 20, 20)),
+    **_families("qwen3_5 qwen3_5_moe", head_dim=256, share=0.25, sections=(11, 11, 10)),
 }
