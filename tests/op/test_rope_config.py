@@ -10,8 +10,8 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING
 
-from qknorm import Rope, RopeTable, qk_norm
-from qknorm._spec.rope_families import FAMILIES
+from qknorm import Rope, qk_norm
+from qknorm._spec.families import FAMILIES
 
 GLOBAL, LOCAL = "full_attention", "sliding_attention"
 SIZES = {"hidden_size": 192, "num_attention_heads": 4, "num_key_value_heads": 4}
@@ -40,10 +40,11 @@ def built(file):
 def turned_by_transformers(config, kind, positions):
     """Random heads `[1, T, 1, d]`, and the same after the family's own code has turned them."""
     code = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
-    (name,) = (n for n in vars(code) if n.endswith("RotaryEmbedding") and "Vision" not in n)
+    names = [n for n in vars(code) if n.endswith("RotaryEmbedding")]
+    name = max(names, key=lambda n: ("Vision" not in n and "DiT" not in n, "Text" in n))
     layer = config.per_layer_config[kind] if getattr(config, "is_heterogeneous", 0) else config
     d = getattr(layer, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    x = torch.randn(1, positions.shape[1], 1, d, generator=torch.Generator().manual_seed(0))
+    x = torch.randn(1, positions.shape[-1], 1, d, generator=torch.Generator().manual_seed(0))
     by_type = [kind] if kind in config.rope_parameters else []
     tables = getattr(code, name)(config)(x, positions, *by_type)
     if torch.is_tensor(tables):
@@ -55,15 +56,6 @@ def turned_by_transformers(config, kind, positions):
     return x, torch.cat([y, x[..., width:]], -1)
 
 
-def turned_by(rope, x, positions):
-    pairs = (rope.rotary_dim or x.shape[-1]) // 2
-    frequencies = rope.frequencies or [rope.base ** (-i / pairs) for i in range(pairs)]
-    angles = positions[..., None] * torch.tensor(frequencies, dtype=torch.float64) / rope.factor
-    cos, sin = ((rope.magnitude * t).float() for t in (angles.cos(), angles.sin()))
-    table = RopeTable(cos=cos, sin=sin, rotary_dim=2 * pairs, interleaved=rope.interleaved)
-    return qk_norm(x, None, rope=table, norm=None)[0]
-
-
 def check(file, kind=None, length=None):
     """The file, the config that transformers makes of it and what that saves all give its RoPE."""
     config, before = built(file), copy.deepcopy(file)
@@ -72,30 +64,30 @@ def check(file, kind=None, length=None):
     for spelling in (config, config.to_dict(), json.loads(config.to_json_string())):
         assert Rope.from_config(spelling, kind, length) == rope
     positions = torch.tensor([[0, 1, 7, 100, (length or 500) - 1]])
+    if rope.axes:  # an image's tokens
+        positions = torch.stack([positions.roll(axis) for axis in range(max(rope.axes) + 1)])
     x, expected = turned_by_transformers(config, kind, positions)
-    got = turned_by(rope, x, positions)
+    got = qk_norm(x, None, rope=rope, positions=positions, norm=None)[0]
     # transformers' float32 angles are off by about 1e-7 of the position.
-    limit = 4 * (1e-6 + 2e-7 * positions[..., None, None]) * expected.abs().max()
+    furthest = positions.reshape(-1, 5).amax(0)[:, None, None]
+    limit = 4 * (1e-6 + 2e-7 * furthest) * expected.abs().max()
     assert ((got - expected).abs() <= limit).all()
     return rope
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_turns_heads_as_its_own_code_does(name):
-    file = {"model_type": name, "hidden_size": 4096, "num_attention_heads": 32}
-    file |= {"num_key_value_heads": 32}
-    config, family = built(file), FAMILIES[name]
-    if family.scaled:
-        with pytest.raises(ValueError, match=r"no rope_parameters"):
-            Rope.from_config(file)
-        file["rope_parameters"] = config.rope_parameters
-    kinds = [kind for kind in config.rope_parameters if kind in (GLOBAL, LOCAL)] or [None]
-    if not family.turns_global_layers(file):
-        kinds = set(config.layer_types) - {GLOBAL}
-    for kind in kinds:
-        check(file, kind)
-        if not family.scaled and name != "phi3":  # a scaled RoPE needs the head size too
-            check(file | {"rope_scaling": LLAMA3 | TRAINED}, kind)
+WIDE = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 32}
+COMPASS = {"rope_parameters": {GLOBAL: {"rope_type": "default", "rope_theta": 1e4}}}
+HALF = {"partial_rotary_factor": 0.5}
+
+
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if not family.norm])
+def test_each_family_without_a_norm_turns_heads_as_its_own_code_does(name):
+    """test_check_families.py runs the others' whole layers."""
+    file = WIDE | {"model_type": name} | (HALF if name.startswith("glm") else {})
+    kind = {"cohere2": LOCAL, "cohere_compass": GLOBAL}.get(name)
+    check(file | (COMPASS if name == "cohere_compass" else {}), kind)
+    if name not in ("phi3", "cohere_compass", "cosmos3_edge", "ernie4_5_vl_moe"):
+        check(file | {"rope_scaling": LLAMA3 | TRAINED}, kind)
 
 
 @pytest.mark.parametrize(
@@ -190,19 +182,54 @@ def test_each_kind_of_layer_has_its_own(file, kind):
     assert Rope.from_config(nested, kind) == rope
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
-@pytest.mark.parametrize("given", [{}, {"mrope_section": [4, 9, 2]}], ids=str)
-def test_an_images_tokens_turn_by_each_of_their_positions(name, given):
-    text = {"model_type": name, "rope_parameters": {"rope_type": "default"} | given}
-    rope = Rope.from_config({"model_type": name, "text_config": text})
-    positions = torch.tensor([[[0, 3, 3]], [[0, 3, 9]], [[0, 7, 4]]])
-    config = built(text)
-    code = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
-    (rotary,) = (x for n, x in vars(code).items() if n.endswith("TextRotaryEmbedding"))
-    x = torch.randn(1, 3, 1, config.head_dim)
-    expected = code.apply_rotary_pos_emb(x, x, *rotary(config)(x, positions), unsqueeze_dim=2)[0]
-    got = qk_norm(x, None, rope=rope, positions=positions, norm=None)[0]
-    torch.testing.assert_close(got, expected)
+@pytest.mark.parametrize("more", [{"rope_type": "default"}, YARN], ids=["plain", "yarn"])
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        *((name, None) for name in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_omni_moe")),
+        *((name, None) for name in ("qwen3_5_moe", "qwen4", "qwen4_exp", "qwen4_moe")),
+        ("qwen3_vl", [4, 9, 2]),
+        ("qwen3_5", [0, 30, 1]),
+        ("qwen2_vl", [40, 0, 24]),
+        ("qwen2_5_vl", [10, 20, 30, 4]),
+        ("glm4v", [32, 8, 24]),
+    ],
+)
+def test_an_images_tokens_turn_by_each_of_their_positions(name, sizes, more):
+    sections = {"mrope_section": sizes} if sizes else {}
+    text = WIDE | {"model_type": name, "rope_scaling": more | sections}
+    rope = check(text)
+    assert max(rope.axes) == 2
+    assert Rope.from_config({"model_type": name, "text_config": text}) == rope
+
+
+def test_whole_configs_give_their_language_models_axes():
+    published = {"model_type": "qwen2_vl", "rope_theta": 1e6, **WIDE}
+    published["rope_scaling"] = {"type": "mrope", "mrope_section": [16, 24, 24]}
+    expected = Rope(base=1e6, axes=[0] * 16 + [1] * 24 + [2] * 24)
+    for config in (published, transformers.Qwen2VLConfig(), transformers.Qwen2_5OmniConfig()):
+        assert Rope.from_config(config) == expected
+
+
+def test_llama_4s_list_says_which_layers_rotate():
+    file = {"model_type": "llama4_text", "attention_chunk_size": None, "no_rope_layers": [1, 1]}
+    rope = check(file | {"num_hidden_layers": 2}, GLOBAL)
+    assert rope == Rope.from_config(file) == Rope(base=5e5, interleaved=True)
+    mixed = file | {"no_rope_layers": [1, 0]}
+    with pytest.raises(ValueError, match="pass layer_type, as the number of a layer"):
+        Rope.from_config(mixed, GLOBAL)
+    assert Rope.from_config(mixed, 0) == rope
+    with pytest.raises(ValueError, match="its layer 1 no RoPE"):
+        Rope.from_config(mixed, 1)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma3n", "olmo3", "gemma4"])
+@pytest.mark.parametrize("stray", [{"type": "default"}, {"rope_theta": 7.0}, YARN], ids=str)
+def test_a_key_beside_the_layer_types_is_not_read(name, stray):
+    by_type = {LOCAL: {"rope_type": "default", "rope_theta": 1e3}}
+    by_type[GLOBAL] = {"rope_type": "linear", "rope_theta": 1e5, "factor": 2.0}
+    file = {"model_type": name, "rope_parameters": by_type | stray}
+    assert [check(file, kind) for kind in by_type] == [Rope(base=1e3), Rope(base=1e5, factor=2)]
 
 
 def test_plain_configs_give_plain_ropes():
@@ -232,7 +259,7 @@ BY_TYPE = {GLOBAL: {"rope_theta": 1e6}, LOCAL: None}
         (YARN | {"rope_theta": 1e4}, {}, "has 'rope_type', but no model_type"),
         ({"rope_theta": 1e4, "rotary_dim": 8}, {}, "has 'rotary_dim', but no model_type"),
         ({"rope_parameters": {"mrope_section": [2]}}, {}, "has 'mrope_section'"),
-        *(({"model_type": n}, {}, "is not known") for n in ("deepseek_v3", "nanochat", "gptj")),
+        *(({"model_type": n}, {}, "is not known") for n in ("deepseek_v3", "hy_v4_vl", "gptj")),
         ({"model_type": "gemma3_text"}, {}, "pass layer_type"),
         ({"model_type": "cohere2"}, {}, "pass layer_type"),
         ({"model_type": "gemma3_text"}, {"layer_type": "global"}, "layer_type must be one of"),
@@ -245,7 +272,18 @@ BY_TYPE = {GLOBAL: {"rope_theta": 1e6}, LOCAL: None}
             "no layer type",
         ),
         (QWEN | {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": YARN}, {}, "differ"),
-        (QWEN | {"per_layer_config": {"1": {"head_dim": 8}}}, {}, "per_layer_config must give"),
+        (QWEN | {"per_layer_config": {"1": {"head_dim": 8}}}, {}, "layers differ in their RoPE"),
+        (QWEN | {"num_hidden_layers": 2}, {"layer_type": 2}, "but there are 2 layers"),
+        (SIZES | {"model_type": "qwen2_vl"}, {}, "must add up to 24 pairs"),
+        *(
+            (WIDE | {"model_type": name, "rope_scaling": {"mrope_section": sizes}}, {}, words)
+            for name, sizes, words in [
+                ("hunyuan_vl", [16] * 4, "RopeTable.from_full"),
+                ("ernie4_5_vl_moe", [20, 24, 20], r"must be \[n, n, m\]"),
+                ("qwen3_vl", [32, 32], "3 or more counts"),
+                ("qwen3_vl", [8, -1, "2"], "3 or more counts"),
+            ]
+        ),
         (QWEN | {"partial_rotary_factor": 0.5}, {}, "turns the whole head"),
         (SIZES | {"model_type": "phi", "partial_rotary_factor": 0.15}, {}, "gives 7"),
         (QWEN | {"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "pass length"),

@@ -4,6 +4,7 @@ import json
 
 import gguf
 import numpy as np
+import pytest
 import safetensors.numpy
 
 D = 16
@@ -32,7 +33,10 @@ def write_gguf(path, weights, architecture="gemma3", layers=2, keys=(), tensors=
     writer = gguf.GGUFWriter(path, architecture, **options)
     writer.add_block_count(layers)
     settings = {"embedding_length": 4 * D, "attention.head_count": 4, "attention.key_length": D}
+    settings["attention.head_count_kv"] = 2
     for key, value in (settings | dict(keys)).items():
+        if value is None:
+            continue
         add = {str: writer.add_string, float: writer.add_float32, list: writer.add_array}
         add.get(type(value), writer.add_uint32)(f"{architecture}.{key}", value)
     writer.add_token_list(["é", "<b>", ""])
@@ -72,13 +76,14 @@ def kinds(findings):
     return [(finding.kind, finding.layers) for finding in findings]
 
 
-# A small model of each family that is known, by its settings beside TINY's.
+# A small model for each sort of stage, by its settings beside TINY's.
 EXPERTS = {"moe_intermediate_size": 8, "num_experts_per_tok": 1}
 ROUTED = EXPERTS | {"n_routed_experts": 2, "n_shared_experts": 1}
 LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
 LINEAR |= {f"linear_{x}_head_dim": 4 for x in ("key", "value")}
 SHARING = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "vocab_size_per_layer_input": 8}
 SHARING |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+NARROW = {"dense_intermediate_size": 8, "shared_intermediate_size": 8}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
 MODELS = [
     ("gemma3_text", {"query_pre_attn_scalar": 21}),
@@ -90,8 +95,8 @@ MODELS = [
     ("qwen3_vl_text", {}),
     ("qwen3_vl_moe_text", EXPERTS | {"num_experts": 2}),
     ("qwen3_next", LINEAR | EXPERTS | {"num_experts": 2}),
-    ("qwen3_5_text", LINEAR),
-    ("qwen3_5_moe_text", LINEAR | EXPERTS | {"num_experts": 2}),
+    ("qwen3_5_text", LINEAR | {"head_dim": 2 * D}),
+    ("qwen3_5_moe_text", LINEAR | {"head_dim": 2 * D} | EXPERTS | {"num_experts": 2}),
     ("olmo2", {}),
     ("olmo3", {"layer_types": ["sliding_attention", "full_attention"], "rope_scaling": YARN}),
     ("olmoe", {"num_experts": 2, "num_experts_per_tok": 1}),
@@ -102,4 +107,15 @@ MODELS = [
     ("glm4_moe", ROUTED | {"use_qk_norm": True}),
     ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     ("minimax_m2", {"num_local_experts": 2, "num_experts_per_tok": 1, "rotary_dim": D // 2}),
+    ("minimax_m3_vl_text", {"num_local_experts": 2, "num_experts_per_tok": 1} | NARROW),
+    ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 8}),
+    ("hunyuan_v1_dense", {}),
+    ("nanochat", {}),
+    ("muse_glimmer_text", {}),
+    ("cohere", {"use_qk_norm": True}),
 ]
+
+
+def cases(models, quick=("gemma4_text", "qwen3_vl_text", "olmo3", "llama4_text", "cohere")):
+    marks = {True: [], False: pytest.mark.exhaustive}
+    return [pytest.param(*model, id=model[0], marks=marks[model[0] in quick]) for model in models]

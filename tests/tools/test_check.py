@@ -123,6 +123,7 @@ VARIANTS = [
     ("limited_positions", {"positions": lambda p: p.clip(0, 32_767)}, "stop rising at 32,768"),
 ]
 DTYPES = ["float32", "bfloat16", "float16"]
+MORE_DTYPES = ["float32", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in DTYPES[1:])]
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, "float64"])
@@ -190,7 +191,7 @@ MERGED = {
 PAIRS = [(a, b) for a, b in combinations(FAULTS, 2) if not FAULTS[a].keys() & FAULTS[b].keys()]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", MORE_DTYPES[:2])
 @pytest.mark.parametrize(("a", "b"), PAIRS)
 def test_two_faults_are_named_together(a, b, dtype):
     merged = MERGED.get(frozenset({a, b}))
@@ -422,7 +423,7 @@ def ours(layer):
         ({"norm": Norm(eps=0)}, "wrong_eps"),
         ({"rope": replace(LAYER.rope, interleaved=True)}, "half_split_pairs"),
         ({"rope": replace(LAYER.rope, rotary_dim=8)}, "wrong_rotary_dim"),
-        ({"rope": None}, "unknown"),
+        ({"rope": None}, "unwanted_rope"),
         ({"query_scale": 1.0}, "wrong_scale"),
     ],
 )
@@ -439,6 +440,97 @@ def test_other_kinds_of_layer_are_checked_too(norm, heads):
     assert qknorm.check(ours(layer), layer).ok
     other = replace(layer, rope=Rope(base=2e5, factor=8))
     assert names(qknorm.check(ours(other), layer)) == ["wrong_base"]
+
+
+def rope_of(base=1e6, d=64, **parameters):
+    parameters = {"rope_type": "default", "rope_theta": base} | parameters
+    config = {"head_dim": d, "max_position_embeddings": 4096, "rope_parameters": parameters}
+    return Rope.from_config(config)
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1, "high_freq_factor": 4}
+PARTIAL = rope_of(partial_rotary_factor=0.25)
+PROPORTIONAL = rope_of(rope_type="proportional", partial_rotary_factor=0.25)
+BACKWARDS = Rope(frequencies=[-(1e4 ** (-i / 32)) for i in range(32)])
+AXES = [0, 1, 2] * 10 + [0, 0]
+MROPE = Rope(axes=AXES)
+
+
+@pytest.mark.parametrize("dtype", MORE_DTYPES)
+@pytest.mark.parametrize(
+    ("right", "wrong", "expected", "words"),
+    [
+        (PROPORTIONAL, PARTIAL, "partial_rope", "pairs and exponents"),
+        (PROPORTIONAL, Rope(frequencies=PROPORTIONAL.frequencies[:8]), "partial_rope", "pairs are"),
+        (PARTIAL, PROPORTIONAL, "proportional_rope", "pairs and exponents"),
+        (PARTIAL, Rope(frequencies=PROPORTIONAL.frequencies[:8]), "wrong_base", "is 31.6"),
+        (PROPORTIONAL, rope_of(), "unscaled_frequencies", ""),
+        (rope_of(), rope_of(**YARN), "wrong_scaling", "multiplied by 1.1"),
+        (rope_of(1e4), rope_of(5e5, **YARN | {"factor": 32.0}), "wrong_scaling", "by 1.3"),
+        (rope_of(), rope_of(**YARN, attention_factor=1), "wrong_scaling", "YaRN"),
+        (rope_of(), rope_of(**LLAMA3), "wrong_scaling", "Llama 3"),
+        (rope_of(**YARN), rope_of(**YARN, beta_fast=4), "wrong_scaling", ""),
+        (rope_of(), replace(rope_of(), magnitude=1.2), "wrong_magnitude", "by 1.2"),
+        (None, rope_of(), "unwanted_rope", "64 channels"),
+        (None, Rope(base=5e5, interleaved=True), "unwanted_rope", ""),
+        (None, rope_of(**YARN, partial_rotary_factor=0.5), "unwanted_rope", "32 channels"),
+        (None, PROPORTIONAL, "unwanted_rope", ""),
+        (BACKWARDS, Rope(), "reversed_rope", "a cos + b sin"),
+        (MROPE, Rope(axes=sorted(AXES)), "wrong_axes", "block of pairs"),
+        (Rope(axes=sorted(AXES)), MROPE, "wrong_axes", "alternate"),
+        (MROPE, Rope(axes=[-x % 3 for x in AXES]), "wrong_axes", "swapped"),
+        (MROPE, replace(MROPE, base=5e5), "wrong_base", "500,000"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_layers_rope_is_named(right, wrong, expected, words, dtype):
+    layer = replace(LAYER, head_dim=64, rope=right)
+    assert qknorm.check(ours(layer), layer, dtype=dtype).ok
+    result = qknorm.check(ours(replace(layer, rope=wrong)), layer, dtype=dtype)
+    assert names(result) == [expected] and words in str(result)
+
+
+def test_a_measured_rope_is_named_beside_another_fault():
+    layer = replace(LAYER, rope=None)
+    assert names(qknorm.check(port(weights="kq"), layer)) == ["swapped_weights", "unwanted_rope"]
+
+
+@pytest.mark.parametrize("extent", ["head", "projection"])
+def test_a_norm_on_a_layer_without_one_is_named(extent):
+    layer = replace(LAYER, norm=None)
+    fn = ours(replace(layer, norm=Norm(eps=1e-5, extent=extent)))
+    assert names(qknorm.check(fn, layer)) == ["unwanted_norm"]
+
+
+@pytest.mark.parametrize("dtype", MORE_DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "ranks"), [((4, 2), 2), ((48, 12), 2), ((32, 8), 8), ((8, 2), 4)]
+)
+def test_a_projections_norm_on_each_rank_alone_is_named(heads, ranks, dtype):
+    norm = Norm(extent="projection", weight_offset=0)
+    layer = replace(LAYER, num_heads=heads[0], num_kv_heads=heads[1], head_dim=64, norm=norm)
+
+    def stage(x, weight, positions, scale):
+        n, settings = min(ranks, x.shape[2]), {"rope": layer.rope, "positions": positions}
+        shards = zip(np.split(x, n, 2), np.split(weight, n), strict=True)
+        parts = [
+            qknorm.qk_norm(y, None, w, norm=norm, query_scale=scale, **settings) for y, w in shards
+        ]
+        return np.concatenate([part[0] for part in parts], 2)
+
+    def fn(q, k, q_weight, k_weight, positions):
+        return stage(q, q_weight, positions, layer.query_scale), stage(k, k_weight, positions, 1)
+
+    result = qknorm.check(fn, layer, dtype=dtype)
+    assert names(result) == ["norm_over_shards"] and f"as on {ranks} ranks" in str(result)
+
+
+def test_a_port_for_text_alone_is_checked_on_text_and_gets_a_note():
+    layer = replace(LAYER, rope=replace(LAYER.rope, axes=[0, 1, 2, 0] * 2))
+    result = qknorm.check(port(), layer)
+    assert result.ok and "only for text" in result.notes[0]
+    assert names(qknorm.check(port(positions=lambda p: p[0]), layer)) == ["wrong_axes"]
 
 
 @pytest.mark.parametrize(

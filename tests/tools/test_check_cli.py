@@ -125,6 +125,22 @@ def test_stored_probes_and_reports_keep_their_meaning(probe):
     assert new.keys() >= old.keys() and new["worst"].keys() >= old["worst"].keys()
 
 
+@pytest.mark.parametrize("suffix", [".json", ".safetensors"])
+def test_a_stored_probe_keeps_its_axes_and_its_lack_of_weights(suffix):
+    """It is of NeoMME's local layers, whose pairs take rows and columns in turn."""
+    path = FORMATS / f"probe-v2{suffix}"
+    probe = json.loads(path.read_text()) if suffix == ".json" else safetensors.numpy.load_file(path)
+    angles = np.moveaxis(probe["positions"], 0, -1)[..., None, :] * [1, 0.01]
+
+    def stage(x):
+        y = x / np.sqrt(np.mean(np.square(x), -1, keepdims=True) + 1e-6)
+        z = (y[..., :2] + 1j * y[..., 2:]) * np.exp(1j * angles)
+        return np.concatenate([z.real, z.imag], -1)
+
+    save({"q": stage(probe["q"]) / 2, "k": stage(probe["k"])}, "out.npz")
+    assert main(["check", "--compare", str(path), "out.npz"]) == 0 and "q_weight" not in probe
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -148,7 +164,7 @@ def test_an_error_has_status_2_and_names_its_cause(arguments, words, capsys):
 @pytest.mark.parametrize(
     ("in_probe", "in_outputs", "words"),
     [
-        ({"version": 2}, {}, "a probe of version 2"),
+        ({"version": 3}, {}, "a probe of version 3"),
         ({"config": {}}, {}, "damaged probe"),
         ({"positions": [0]}, {}, "positions in probe.json has shape (1,)"),
         ({}, {"q": [1, 2]}, "has shape (2,), but must have (2, 15, 2, 4) or (240,)"),

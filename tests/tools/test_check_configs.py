@@ -1,6 +1,7 @@
 """`qknorm check --config`, against each family's own attention in transformers."""
 
 import json
+import re
 import sys
 import types
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from checkpoints import MODELS, TINY, YARN, D
+from checkpoints import MODELS, TINY, YARN, D, cases
 from transformers import AttentionInterface, AutoConfig, AutoModel, Qwen3Config
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
@@ -21,7 +22,9 @@ OTHERS = [
     ("gemma4_text", KEYS_AS_VALUES | {"global_head_dim": 32, "vocab_size_per_layer_input": 8}),
     ("exaone4", {"sliding_window_pattern": 2}),
     ("glm4_moe", dict(MODELS)["glm4_moe"] | {"use_qk_norm": False}),
+    ("llama4_text", dict(MODELS)["llama4_text"] | {"no_rope_layers": [1, 0]}),
 ]
+NORMS = {"q": re.compile("q(uery)?_(layer)?norm"), "k": re.compile("k(ey)?_(layer)?norm")}
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
@@ -41,18 +44,16 @@ def stage_of(model, index):
         for side, x, weight in (("q", q, q_weight), ("k", k, k_weight)):
             getattr(layer, f"{side}_proj").register_forward_hook(put(x))
             if weight is not None:
-                norm = getattr(layer, f"{side}_norm", None) or getattr(layer, f"{side}_layernorm")
-                norm.weight.copy_(weight)
-        model(torch.ones_like(positions), position_ids=positions, attention_mask=positions >= 0)
+                getattr(layer, next(filter(NORMS[side].fullmatch, dir(layer)))).weight.copy_(weight)
+        ids = torch.ones(q.shape[:2], dtype=torch.long)
+        model(ids, position_ids=positions, attention_mask=ids > 0)
         return seen[layer]
 
     return stage
 
 
-@pytest.mark.parametrize(
-    ("model_type", "settings"), MODELS + OTHERS, ids=[name for name, _ in MODELS + OTHERS]
-)
-def test_each_familys_own_code_passes(model_type, settings, monkeypatch):
+@pytest.mark.parametrize(("model_type", "settings"), cases(MODELS + OTHERS))
+def test_each_familys_own_code_passes(model_type, settings, monkeypatch, capsys):
     AttentionInterface.register("probed", None)
     config = AutoConfig.for_model(model_type, **TINY | settings)
     config.save_pretrained(".")
@@ -61,22 +62,13 @@ def test_each_familys_own_code_passes(model_type, settings, monkeypatch):
         port = types.SimpleNamespace(stage=stage_of(model, index))
         monkeypatch.setitem(sys.modules, "port", port)
         assert main(f"check port:stage --config . --layer {index} --framework torch".split()) == 0
+    assert "Note" not in capsys.readouterr().out
 
 
 def probe_for(config, *flags):
     Path("config.json").write_text(json.dumps(config))
     assert main(["check", "--write-probe", "probe.json", "--config", ".", *flags]) == 0
     return json.loads(Path("probe.json").read_text())
-
-
-@pytest.mark.parametrize("model_type", dict(MODELS))
-def test_a_key_that_is_left_out_has_transformers_default(model_type):
-    given = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
-    given |= {"num_hidden_layers": 62, "use_qk_norm": True}
-    saved = json.loads(AutoConfig.for_model(model_type, **given).to_json_string(use_diff=False))
-    last = [] if model_type.startswith(("qwen3_next", "qwen3_5")) else [["--layer", "61"]]
-    for flags in ([], ["--layer", "59"], *last):
-        assert probe_for(given | {"model_type": model_type}, *flags) == probe_for(saved, *flags)
 
 
 def test_a_probe_file_keeps_scaled_frequencies():
@@ -91,6 +83,12 @@ def test_a_probe_file_keeps_scaled_frequencies():
     q, k = qwen3.apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim=2)
     np.savez("outputs.npz", q=q, k=k)
     assert main(["check", "--compare", "probe.json", "outputs.npz"]) == 0
+
+
+def test_a_model_whose_qk_norm_is_its_towers_has_that_checked(capsys):
+    config = probe_for(AutoConfig.for_model("glm_ocr").to_dict())["config"]
+    assert (config["head_dim"], config["rope"]["axes"]) == (64, [0] * 16 + [1] * 16)
+    assert "Layer of glm_ocr_vision" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("context", [4096, 40_960])
@@ -108,11 +106,13 @@ def test_positions_reach_the_end_of_the_configs_context(context):
         (TINY | {"model_type": "qwen3_5", "num_hidden_layers": 8}, "--layer 0", "do: 3, 7"),
         ({"model_type": "qwen3"}, "", "lack num_attention_heads"),
         (TINY | {"model_type": "qwen3", "rope_scaling": {"type": "novel"}}, "", "but got 'novel'"),
-        (TINY | {"model_type": "qwen3", "head_dim": 10**9}, "", "over the limit"),
+        (TINY | {"model_type": "qwen3", "head_dim": 10**9}, "", "the limit is"),
+        (TINY | {"model_type": "qwen3", "num_attention_heads": 10**9}, "", "over the limit"),
+        (TINY | {"model_type": "beam"}, "--layer 1", "attention_scaling is set"),
         (TINY | {"model_type": "olmoe", "clip_qkv": 8}, "", "clip_qkv is set"),
         (TINY | {"model_type": "qwen3", "rope_theta": None}, "", "gives no rope_theta"),
         (TINY | {"model_type": "qwen3", "rms_norm_eps": None}, "", "lack rms_norm_eps"),
-        (TINY | {"layer_types": ["full_attention"]}, "--layer 1", "layer 1 is local or global"),
+        (TINY | {"layer_types": ["full_attention"]}, "--layer 1", "no entry for layer 1"),
     ],
 )
 def test_a_config_that_gives_no_stage_is_refused(config, flags, words, capsys):

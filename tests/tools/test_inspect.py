@@ -12,8 +12,10 @@ import transformers
 from checkpoints import (
     GEMMA,
     MODELS,
+    NAME,
     TINY,
     D,
+    cases,
     kinds,
     plus,
     random_weights,
@@ -24,12 +26,13 @@ from transformers import AttentionInterface, AutoConfig, AutoModel
 
 import qknorm
 from qknorm._cli import main
-from qknorm._layers.families import FAMILIES
+
+SIDES = ("q", "k", "query", "key")
 
 
 def randomised(model):
     for name, weight in model.named_parameters():
-        if any(f".{side}_{kind}" in name for side in "qk" for kind in ("norm", "layernorm")):
+        if any(f".{side}_{kind}" in name for side in SIDES for kind in ("norm", "layernorm")):
             weight.data = torch.randn_like(weight)
     return model
 
@@ -78,11 +81,7 @@ def test_the_bound_takes_the_larger_multiplier_of_each_pair(tmp_path):
     assert qknorm.inspect(folder).layers[0].bound == pytest.approx(D * 3 * 4 / 5)
 
 
-def test_every_known_family_is_tested():
-    assert {name.removesuffix("_text") for name, _ in MODELS} == set(FAMILIES)
-
-
-@pytest.mark.parametrize(("model_type", "settings"), MODELS, ids=[name for name, _ in MODELS])
+@pytest.mark.parametrize(("model_type", "settings"), cases(MODELS))
 def test_an_adversary_comes_near_the_bound_and_never_passes_it(tmp_path, model_type, settings):
     """Each token puts all its length into one channel, and the model's own code does the rest."""
     largest = {}
@@ -114,7 +113,22 @@ def test_an_adversary_comes_near_the_bound_and_never_passes_it(tmp_path, model_t
     assert report.warnings == report.notes == ()
     assert [layer.index for layer in report.layers] == sorted(largest)
     for layer in report.layers:
-        assert 0.9 * layer.bound < largest[layer.index] <= layer.bound * (1 + 1e-5)
+        near = 0.7 if model_type == "cohere" else 0.9  # a head less its mean fills no one channel
+        assert near * layer.bound < largest[layer.index] <= layer.bound * (1 + 1e-5)
+
+
+def test_a_layer_norms_biases_count_and_are_compared(tmp_path):
+    def write(folder, k_bias):
+        biases = {NAME.format(0, "q"): 3 * np.eye(D)[0], NAME.format(0, "k"): k_bias * np.eye(D)[4]}
+        biases = {name.replace(".weight", ".bias"): x for name, x in biases.items()}
+        weights = {(0, "q"): np.full(D, 0.5), (0, "k"): np.full(D, 2)}
+        config = {"model_type": "phi", "qk_layernorm": True, "num_hidden_layers": 1}
+        return write_folder(tmp_path / folder, weights, tensors=biases, **config)
+
+    # RoPE can turn channel 4 onto channel 0, so each side's length and its bias's add up.
+    report = qknorm.inspect(write("a", 5), against=write("b", 0))
+    assert report.layers[0].bound == pytest.approx((0.5 * 4 + 3) * (2 * 4 + 5) / 4)
+    assert kinds(report.differences) == [("values", (0,))] and "k bias" in str(report)
 
 
 def test_gguf_takes_the_27b_scale_from_the_width(tmp_path):
@@ -127,7 +141,7 @@ def test_gguf_takes_the_27b_scale_from_the_width(tmp_path):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"model_type": "cohere"}, "query scale of cohere are not known"),
+        ({"model_type": "zaya"}, "query scale of zaya are not known"),
         ({"model_type": None}, "no config.json"),
         ({"model_type": "qwen3", "rope_scaling": {"type": "novel"}}, "but got 'novel'"),
         ({"model_type": "olmo2", "head_dim": 5}, "do not fit heads of 5"),
@@ -149,7 +163,7 @@ def test_without_a_config_the_ranges_are_of_the_stored_weights(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "keys"), [("novel", {}), ("qwen3", {"rope.scaling.type": "yarn"})]
+    ("name", "keys"), [("novel", {}), ("qwen3", {"rope.scaling.type": "longrope"})]
 )
 def test_a_gguf_file_that_says_too_little_has_ranges_and_no_bound(tmp_path, name, keys):
     report = qknorm.inspect(write_gguf(tmp_path / "a.gguf", random_weights(), name, keys=keys))

@@ -222,7 +222,7 @@ def test_json_files_may_come_from_windows(encoding):
 
 
 def test_the_argument_must_be_a_path():
-    with pytest.raises(TypeError, match="path must be a string or a path, but got dict"):
+    with pytest.raises(TypeError, match=r"path must be a PyTorch model, .* but got dict"):
         qknorm.inspect({})
     with pytest.raises(ValueError, match="against is empty"):
         qknorm.inspect(write_folder(Path(), {}), against="")

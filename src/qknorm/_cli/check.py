@@ -14,7 +14,7 @@ from .._spec.presets import PRESET_NAMES, preset
 from .._spec.settings import Rope
 from .._spec.validate import FLOATS
 from .._tools.check import check_on
-from .._tools.check.config import layer_and_context
+from .._tools.check.config import probe_for
 from .._tools.check.exchange import read_outputs, read_probe, write_probe
 from .._tools.check.frameworks import FRAMEWORKS, Port
 from .._tools.check.probe import Probe, make_probe
@@ -68,9 +68,9 @@ def run(args: argparse.Namespace) -> int:
     reports.check_options(args)
     if args.write_probe:
         reports.refuse(args, "--write-probe", "framework", "json")
-        probe = _probe(args)
+        probe, model = _probe(args)
         write_probe(probe, args.write_probe)
-        say(_describe(probe))
+        say(_describe(probe, model))
         say(f"Wrote {', '.join(probe.arrays)} to {args.write_probe}")
         say("Save the port's q and k, then run: qknorm check --compare PROBE OUTPUTS")
         return 0
@@ -78,42 +78,44 @@ def run(args: argparse.Namespace) -> int:
         reports.refuse(
             args, "--compare", "preset", "config", "layer", "framework", "dtype", "unscaled"
         )
-        probe = read_probe(args.compare[0])
+        probe, model = read_probe(args.compare[0]), "the probe"
         result = diagnose(probe, *read_outputs(args.compare[1], probe))
     else:
-        probe = _probe(args)
+        probe, model = _probe(args)
         try:
             with redirect_stdout(sys.stderr):  # what the port prints is no part of the report
                 result = check_on(probe, _load(args.port), args.framework or "numpy")
         except _PortError as error:
             traceback.print_exception(error.__cause__)
             raise
-    lines = _describe(probe), *str(result).splitlines()
+    lines = _describe(probe, model), *str(result).splitlines()
     reports.deliver(args, result.to_dict(), lambda: say(*lines))
     return 0 if result.ok else 1
 
 
-def _probe(args: argparse.Namespace) -> Probe:
+def _probe(args: argparse.Namespace) -> tuple[Probe, str]:
+    """And whose layer it is."""
+    options = args.dtype or "float32", not args.unscaled
     if args.config:
-        layer, context = layer_and_context(args.config, args.layer)
-    else:
-        name = args.preset or _DEFAULT_PRESET
-        layer, context = chosen_layer(preset(name), args.layer, name), None
-    return make_probe(layer, args.dtype or "float32", not args.unscaled, context)
+        return probe_for(args.config, args.layer, *options)
+    name = args.preset or _DEFAULT_PRESET
+    return make_probe(chosen_layer(preset(name), args.layer, name), *options), name
 
 
-def _describe(probe: Probe) -> str:
+def _describe(probe: Probe, model: str) -> str:
     config, furthest = probe.config, probe.arrays["positions"].max()
     scale = f"query scale {config.query_scale:.4g}" if probe.scaled else "unscaled"
     heads = f"{config.num_heads} + {config.num_kv_heads} heads of {config.head_dim}"
     rotation = _describe_rope(config.rope) if config.rope else "no RoPE"
-    return f"Layer: {heads}, {rotation}, {scale}, in {probe.dtype}, to position {furthest:,}"
+    reach = f"in {probe.dtype}, to position {furthest:,}"
+    return f"Layer of {model}: {heads}, {rotation}, {scale}, {reach}"
 
 
 def _describe_rope(rope: Rope) -> str:
     own = rope.frequencies and f"{len(rope.frequencies)} frequencies of its own"
     magnitude = f", magnitude {rope.magnitude:.4g}" if rope.magnitude != 1 else ""
-    return f"{own or f'base {rope.base:,.10g}'}, factor {rope.factor:g}{magnitude}"
+    axes = f", {max(rope.axes) + 1} axes" if rope.axes else ""
+    return f"{own or f'base {rope.base:,.10g}'}, factor {rope.factor:g}{magnitude}{axes}"
 
 
 def _load(target: str) -> Port:

@@ -2,29 +2,22 @@
 
 import os
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from .._spec import rope_families
-from .._spec.rope_config import GLOBAL, LOCAL, sections_of
-from .._spec.settings import LayerConfig, Norm, Rope
-from .._util.texts import count_in, read_json, section
-from .._util.values import file_path, number, type_name
-from .families import FAMILIES, layer_count_in
+from .._spec.description import Description, describe
+from .._spec.layer_keys import GLOBAL, LOCAL, Config, Layer
+from .._spec.model_config import read_model
+from .._spec.settings import LayerConfig
+from .._util.texts import read_json, section
+from .._util.values import file_path
 
 _MAX_BYTES = 4 << 20
-_ROPE = rope_families.FAMILIES["gemma3"]
-
-# What transformers takes for a key that is left out.
-_DEFAULTS = {
-    **{key: value for key, value in _ROPE.defaults.items() if value is not None},
-    **FAMILIES["gemma3"].defaults,
-    "hidden_size": 2304,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 26,
-    "sliding_window": 4096,
-}
+# What transformers takes for a key that is left out, and is no part of the stage.
+_DEFAULTS = {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26}
+_DEFAULTS |= {"sliding_window": 4096, "sliding_window_pattern": 6}
 # Settings that the layers have no choice in, and the values that agree with them.
 _FIXED = {
     "model_type": ("gemma3_text", "gemma3"),
@@ -34,6 +27,7 @@ _FIXED = {
     "use_bidirectional_attention": (False,),
     "is_causal": (True,),
     "partial_rotary_factor": (1,),
+    "layer_types": (GLOBAL, LOCAL),
 }
 
 
@@ -44,89 +38,57 @@ def load_config(path: str | os.PathLike[str]) -> tuple[LayerConfig, ...]:
         ValueError: The file is not such a config, or has a setting that the layers cannot honour.
         OSError: The file cannot be read.
     """
-    config, file = read_config(file_path("path", path))
-    try:
-        _check_fixed(config)
+    with config_in(file_path("path", path)) as config:
+        _honour({"model_type": config.get("model_type")})
         if not looks_like_gemma(config):
+            raise ValueError("it has none of Gemma 3's settings, such as hidden_size")
+        model = read_model(config, "gemma3")
+        model = replace(model, values=_DEFAULTS | dict(model.values))
+        layers, listed = model.layer_count(), Layer(model.values).listed("layer_types")
+        if len(listed) not in (0, layers) or not layers:
             raise ValueError(
-                "it has none of Gemma 3's settings, such as hidden_size or text_config"
+                f"layer_types must list num_hidden_layers = {layers} kinds, but got {len(listed)}"
             )
-        return _layers(section(config, "text_config") or config)
+        return tuple(_layer(describe(model, index)) for index in range(layers))
+
+
+@contextmanager
+def config_in(path: Path) -> Iterator[Config]:
+    """Of a file or its folder. An error about a setting then names the file."""
+    file = path / "config.json" if path.is_dir() else path
+    config = read_json(file, _MAX_BYTES)
+    try:
+        yield config
     except (TypeError, ValueError) as error:
         raise ValueError(f"{file}: {error}") from None
 
 
-def read_config(path: Path) -> tuple[dict[str, Any], Path]:
-    """And the file that held it, since `path` may be its folder."""
-    file = path / "config.json" if path.is_dir() else path
-    return read_json(file, _MAX_BYTES), file
+def looks_like_gemma(config: Config) -> bool:
+    text, usual = section(config, "text_config") or config, read_model({}, "gemma3").values
+    return text.get("model_type") == "gemma3_text" or bool(text.keys() & {*_DEFAULTS, *usual})
 
 
-def looks_like_gemma(config: Mapping[str, Any]) -> bool:
-    text = section(config, "text_config") or config
-    return text.get("model_type") == "gemma3_text" or bool(text.keys() & _DEFAULTS.keys())
+def _layer(stage: Description) -> LayerConfig:
+    layer, rope, cap = stage.layer, stage.rope_parameters, "attn_logit_softcapping"
+    assert rope
+    _honour({**layer.values, "layer_types": layer.entry("layer_types")})
+    _honour(rope.values, {"rope_type": ("default", "linear")} | _FIXED, f"{rope.name}.")
+    if rope.values["rope_type"] != "linear" and rope.values.get("factor") not in (None, 1):
+        raise ValueError(f"{rope.name}.factor would have no effect, as rope_type is not 'linear'")
+    return replace(
+        stage.layer_config(),
+        embed_dim=layer.count("hidden_size"),
+        hidden_dim=layer.count("intermediate_size"),
+        window=layer.count("sliding_window") if layer.local else None,
+        soft_cap=None if layer.get(cap) is None else layer.number(cap),
+        block_eps=stage.eps,
+    )
 
 
-def _layers(given: Mapping[str, Any]) -> tuple[LayerConfig, ...]:
-    _check_fixed(given)
-    config = {**_DEFAULTS, **given}
-    eps = number("rms_norm_eps", config["rms_norm_eps"], "non-negative")
-    scalar = number("query_pre_attn_scalar", config["query_pre_attn_scalar"], "positive")
-    cap = config.get("attn_logit_softcapping")
-
-    def layer(kind: str) -> LayerConfig:
-        return LayerConfig(
-            embed_dim=count_in(config, "hidden_size"),
-            hidden_dim=count_in(config, "intermediate_size"),
-            num_heads=count_in(config, "num_attention_heads"),
-            num_kv_heads=count_in(config, "num_key_value_heads"),
-            head_dim=count_in(config, "head_dim"),
-            query_scale=scalar**-0.5,
-            rope=_rope(config, kind),
-            window=count_in(config, "sliding_window") if kind == LOCAL else None,
-            soft_cap=None if cap is None else number("attn_logit_softcapping", cap, "positive"),
-            norm=Norm(eps=eps),
-            block_eps=eps,
-        )
-
-    kinds = _layer_types(config)
-    layers = {kind: layer(kind) for kind in sorted(set(kinds))}
-    return tuple(layers[kind] for kind in kinds)
-
-
-def _layer_types(config: Mapping[str, Any]) -> list[str]:
-    layers, kinds = layer_count_in(config), config.get("layer_types")
-    if kinds is None:
-        pattern = count_in(config, "sliding_window_pattern")
-        return [LOCAL if (i + 1) % pattern else GLOBAL for i in range(layers)]
-    if not isinstance(kinds, list) or len(kinds) != layers:
-        got = f"{len(kinds)} entries" if isinstance(kinds, list) else type_name(kinds)
-        raise ValueError(f"layer_types must list num_hidden_layers = {layers} kinds, but got {got}")
-    for kind in kinds:
-        _honour("layer_types", kind, (GLOBAL, LOCAL))
-    return kinds
-
-
-def _rope(config: Mapping[str, Any], kind: str) -> Rope:
-    rope_type = "default"
-    for name, part in sections_of(config, _ROPE, kind).items():
-        _check_fixed(part)
-        rope_type = part.get("rope_type", part.get("type", rope_type))
-        _honour(f"{name}.rope_type", rope_type, ("default", "linear"))
-        if rope_type != "linear" and part.get("factor") not in (None, 1):
-            raise ValueError(f"{name}.factor would have no effect, since rope_type is not 'linear'")
-    return Rope.from_config({**config, "model_type": "gemma3"}, kind)
-
-
-def _check_fixed(config: Mapping[str, Any]) -> None:
-    for key, allowed in _FIXED.items():
-        if config.get(key) is not None:
-            _honour(key, config[key], allowed)
-
-
-def _honour(name: str, value: object, allowed: tuple[object, ...]) -> None:
-    if value not in allowed:
-        raise ValueError(
-            f"{name} is {reprlib.repr(value)}, but the layers can honour only "
-            f"{' or '.join(map(repr, allowed))}"
-        )
+def _honour(values: Config, fixed: Config = _FIXED, within: str = "") -> None:
+    for key, allowed in fixed.items():
+        if values.get(key) not in (None, *allowed):
+            raise ValueError(
+                f"{within}{key} is {reprlib.repr(values[key])}, but the layers can honour only "
+                f"{' or '.join(map(repr, allowed))}"
+            )

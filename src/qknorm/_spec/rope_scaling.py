@@ -1,37 +1,43 @@
 """The types of RoPE that transformers' configs name, each as the fields of a `Rope`."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.texts import count_in
-from .._util.values import flag, number, type_name
+from .._util.values import flag, number, numbers_in
+from .layer_keys import Config, Layer
 
 Fields: TypeAlias = dict[str, Any]
-_MAX_HEAD_DIM = 1 << 16
 
 
 @dataclass(frozen=True)
 class Parameters:
-    """The RoPE parameters of one kind of layer. Errors give them as `name`."""
+    """The RoPE parameters of one layer. Errors give them as `name`."""
 
     name: str
-    values: Mapping[str, Any]
-    config: Mapping[str, Any]
+    values: Config
+    layer: Layer
     length: int | None
+
+    def __str__(self) -> str:
+        """The scaling, in words."""
+        shown = {k: x for k, x in self.values.items() if isinstance(x, int | float)}
+        words = [
+            f"{k} {x:g}"
+            for k, x in shown.items()
+            if k not in ("rope_theta", "partial_rotary_factor")
+        ]
+        words += ["a divisor for each pair"] * (self.values.get("divisors") is not None)
+        name = str(self.values["rope_type"]).replace("default", "none")
+        return f"{name} ({', '.join(words)})" if words else name
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.values.get(key)
         return number(f"{self.name}.{key}", default if value is None else value, "positive")
-
-    def count(self, key: str) -> int:
-        if self.config.get(key) is None:
-            raise ValueError(f"the config has no {key}, which its RoPE depends on")
-        return count_in(self.config, key)
 
     def needed_length(self) -> int:
         if self.length is None:
@@ -52,39 +58,29 @@ class Parameters:
         return share
 
     @property
-    def head_dim(self) -> int:
-        if self.config.get("head_dim") is None and "hidden_size" in self.config:
-            size = self.count("hidden_size") // self.count("num_attention_heads")
-        else:
-            size = self.count("head_dim")
-        if size > _MAX_HEAD_DIM:
-            raise ValueError(f"head_dim is {size}, but the limit is {_MAX_HEAD_DIM}")
-        return size
-
-    @property
     def rotary_dim(self) -> int:
-        if (size := int(self.head_dim * self.share)) % 2 or not size:
+        if (size := int(self.layer.head_dim * self.share)) % 2 or not size:
             raise ValueError(
                 f"RoPE turns pairs of channels, but partial_rotary_factor = {self.share} of "
-                f"head_dim = {self.head_dim} gives {size}"
+                f"head_dim = {self.layer.head_dim} gives {size}"
             )
         return size
 
     @property
     def trained_length(self) -> float:
         if self.values.get(key := "original_max_position_embeddings") is None:
-            return self.count("max_position_embeddings")
+            return self.layer.count("max_position_embeddings")
         return self.positive(key)
 
     @property
     def stretch(self) -> float:
         """How many times the trained length the model is to reach."""
         if self.values.get("factor") is None:
-            return self.count("max_position_embeddings") / self.trained_length
+            return self.layer.count("max_position_embeddings") / self.trained_length
         return self.positive("factor")
 
 
-def _unscaled(base: float, channels: int) -> NDArray[np.float64]:
+def unscaled(base: float, channels: int) -> NDArray[np.float64]:
     return base ** -(np.arange(0, channels, 2) / channels)
 
 
@@ -96,23 +92,20 @@ def _linear(p: Parameters) -> Fields:
     return _default(p) | {"factor": p.positive("factor")}
 
 
-def _with_slowest_pair_divided(p: Parameters, divisor: float) -> Fields:
-    return _default(p) | {"base": p.base * divisor ** (p.rotary_dim / (p.rotary_dim - 2))}
-
-
-def ntk_alpha(p: Parameters) -> Fields:
-    return _with_slowest_pair_divided(p, p.positive("alpha"))
+def stretched_base(p: Parameters, divisor: float) -> float:
+    """The base under which the slowest pair is `divisor` times slower."""
+    return p.base * divisor ** (p.rotary_dim / (p.rotary_dim - 2))
 
 
 def _dynamic(p: Parameters) -> Fields:
-    excess = max(p.needed_length() / p.count("max_position_embeddings") - 1, 0)
-    return _with_slowest_pair_divided(p, 1 + p.positive("factor") * excess)
+    excess = max(p.needed_length() / p.layer.count("max_position_embeddings") - 1, 0)
+    return _default(p) | {"base": stretched_base(p, 1 + p.positive("factor") * excess)}
 
 
 def _proportional(p: Parameters) -> Fields:
     """The whole head is paired, and the pairs past the share stand still."""
-    frequencies = _unscaled(p.base, p.head_dim) / p.positive("factor", 1)
-    frequencies[int(p.share * p.head_dim // 2) :] = 0
+    frequencies = unscaled(p.base, p.layer.head_dim) / p.positive("factor", 1)
+    frequencies[int(p.share * p.layer.head_dim // 2) :] = 0
     return {"frequencies": frequencies.tolist()}
 
 
@@ -124,7 +117,7 @@ def _slowed(frequencies: NDArray[np.float64], factor: float, part: Any) -> list[
 
 def _llama3(p: Parameters) -> Fields:
     """Pairs that make few turns over the trained length are slowed."""
-    frequencies = _unscaled(p.base, p.rotary_dim)
+    frequencies = unscaled(p.base, p.rotary_dim)
     turns = frequencies * p.trained_length / math.tau
     few, many = p.positive("low_freq_factor"), p.positive("high_freq_factor")
     part = (many - turns) / (many - few) if many > few else turns < few
@@ -152,7 +145,7 @@ def _yarn(p: Parameters) -> Fields:
     if p.values.get("mscale") and p.values.get("mscale_all_dim"):
         magnitude = gain(p.positive("mscale")) / gain(p.positive("mscale_all_dim"))
     return {
-        "frequencies": _slowed(_unscaled(p.base, p.rotary_dim), p.stretch, part),
+        "frequencies": _slowed(unscaled(p.base, p.rotary_dim), p.stretch, part),
         "magnitude": p.positive("attention_factor", magnitude),
     }
 
@@ -160,9 +153,8 @@ def _yarn(p: Parameters) -> Fields:
 def _longrope(p: Parameters) -> Fields:
     """Each pair has a divisor for sequences up to the trained length, and one for longer ones."""
     key = "long_factor" if p.needed_length() > p.trained_length else "short_factor"
-    name, given, pairs = f"{p.name}.{key}", p.values.get(key), p.rotary_dim // 2
-    if not isinstance(given, (list, tuple)):
-        raise TypeError(f"{name} must be a list, but got {type_name(given)}")
+    name, pairs = f"{p.name}.{key}", p.rotary_dim // 2
+    given = numbers_in(name, p.values.get(key))
     if len(given) != pairs:
         raise ValueError(f"{name} has {len(given)} entries, but RoPE turns {pairs} pairs")
     divisors = np.array([number(f"each of {name}", divisor, "positive") for divisor in given])
@@ -170,7 +162,7 @@ def _longrope(p: Parameters) -> Fields:
         magnitude = math.sqrt(1 + math.log(max(p.stretch, 1), p.trained_length))
     else:
         magnitude = p.positive("attention_factor")
-    frequencies = _unscaled(p.base, p.rotary_dim) / divisors
+    frequencies = unscaled(p.base, p.rotary_dim) / divisors
     return {"frequencies": frequencies.tolist(), "magnitude": magnitude}
 
 

@@ -23,12 +23,12 @@ def check(
     """Call a port, and say whether it computes the layer's norm, RoPE and query scale.
 
     Positions reach 131,071, or 32,767 for a layer of the two smallest presets. A port that raises
-    is called once more, with positions up to 32,071.
+    is called once more, with positions up to 32,071, or with one axis of them.
 
     Args:
         fn: `fn(q, k, q_weight, k_weight, positions) -> (q, k)`. `q` and `k` are
-            `[B, T, heads, head_dim]`, and `positions` is `[B, T]`. The weights are as a checkpoint
-            holds them, or `None` if the layer has no norm.
+            `[B, T, heads, head_dim]`, and `positions` is `[B, T]`, or `[axes, B, T]` for a `Rope`
+            with axes. The weights are as a checkpoint holds them, or `None` without a norm.
         config: The layer that the port should compute.
         framework: The kind of array that `fn` takes: `"numpy"`, `"torch"` or `"jax"`.
         dtype: Of `q`, `k` and the weights, as a name or as the framework's dtype.
@@ -41,18 +41,28 @@ def check(
 
 
 def check_on(probe: Probe, fn: Port, framework: str) -> CheckResult:
-    """A port whose table of angles ends early is not wrong: it says so by raising."""
-    furthest = int(probe.arrays["positions"].max())
-    try:
-        outputs = call_port(fn, probe, framework)
-    except Exception as error:
-        if furthest < NEAR_CONTEXT:
-            raise
-        note = (
-            f"Positions were checked only up to {NEAR_CONTEXT - 1:,}. With positions up to "
-            f"{furthest:,}, the port raised {error.__cause__ or error!r:.200}."
-        )
-    else:
-        return diagnose(probe, *outputs)
-    near = make_probe(probe.config, probe.dtype, probe.scaled, NEAR_CONTEXT)
-    return replace(diagnose(near, *call_port(fn, near, framework)), notes=(note,))
+    """A port for text alone, or whose table of angles ends early, is not wrong: it fails to run."""
+    positions, errors = probe.arrays["positions"], []
+    tries = {"": positions}
+    if positions.ndim == 3:
+        tries["only for text, as [B, T]"] = positions[0]
+    if positions.max() >= NEAR_CONTEXT:
+        near = f"only up to {NEAR_CONTEXT - 1:,}"
+        tries |= {
+            f"{x}, {near}".lstrip(", "): p.clip(0, NEAR_CONTEXT - 1) for x, p in tries.items()
+        }
+    for limit, tried in tries.items():
+        easier = replace(probe, arrays=probe.arrays | {"positions": tried})
+        try:
+            outputs = call_port(fn, easier, framework)
+        except Exception as error:
+            errors.append(error)
+            continue
+        notes = [
+            f"Positions were checked {limit}. With positions up to {positions.max():,}"
+            f"{f' on {len(positions)} axes' * (positions.ndim == 3)}, the port raised "
+            f"{error.__cause__ or error!r:.200}."
+            for error in errors[:1]
+        ]
+        return replace(diagnose(easier, *outputs), notes=tuple(notes))
+    raise errors[-1]

@@ -1,4 +1,4 @@
-"""Reading a port's eps, base and factor off its keys, whatever else it gets wrong.
+"""Reading a port's eps and RoPE off its keys, whatever else it gets wrong.
 
 The readings are only candidates. One is reported if it then explains every output.
 """
@@ -28,7 +28,7 @@ def rope_candidates(
     simulator: Simulator, right: Choices, k: Array
 ) -> tuple[list[float], list[float]]:
     """Bases and factors."""
-    frequency = _frequencies(simulator, right, k)
+    frequency = np.abs(measured_frequencies(simulator, right, k)[0])
     depth = np.arange(len(frequency)) / len(frequency)
     # log(expected / found) = log(factor's ratio) + depth * log(base's ratio). Every frequency has
     # the same absolute error, so each equation is weighted by its frequency.
@@ -45,20 +45,21 @@ def rope_candidates(
     return bases, [*factors, 1 / right.factor]
 
 
-def _frequencies(simulator: Simulator, right: Choices, k: Array) -> Array:
-    """Of each pair, in radians a position."""
+def measured_frequencies(simulator: Simulator, right: Choices, k: Array) -> tuple[Array, bool]:
+    """Of each pair, in radians a position, and whether the pairs are neighbours."""
     rising = k[0, : len(RISING_POSITIONS)]
     # Under the port's own pairing and order, a pair keeps its length from position to position.
     views = [
-        y[:, 0, first] + 1j * y[:, 0, second]
+        (y[:, 0, first] + 1j * y[:, 0, second], interleaved)
         for y in (rising, rising / simulator.multiplier(right))
-        for first, second in (pairs(right.rotary_dim, False), pairs(right.rotary_dim, True))
+        for interleaved in (False, True)
+        for first, second in [pairs(right.rotary_dim, interleaved)]
     ]
-    z = min(views, key=lambda z: np.abs(np.abs(z / z[0]) - 1).mean())
+    z, interleaved = min(views, key=lambda view: np.abs(np.abs(view[0] / view[0][0]) - 1).mean())
     frequency = np.zeros(z.shape[1])
-    for position, turned in zip(simulator.arrays["positions"][0, 1:], z[1:] / z[0], strict=False):
+    for position, turned in zip(simulator.positions[0, 0, 1:], z[1:] / z[0], strict=False):
         frequency += np.angle(turned * np.exp(-1j * frequency * position)) / position
-    return np.abs(frequency)
+    return frequency, interleaved
 
 
 def _round_values_near(reading: float, right: float) -> list[float]:

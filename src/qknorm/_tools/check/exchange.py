@@ -13,12 +13,13 @@ from ..._util.texts import parse_json, read_json
 from ..arrays import read_arrays, read_metadata, write_arrays
 from .probe import Probe, make_probe
 
-FORMAT = {"format": "qknorm-probe", "version": 1}
+FORMAT = {"format": "qknorm-probe", "version": 2}  # 2 adds `weights`, and the `axes` of RoPE
 
 
 def write_probe(probe: Probe, path: Path) -> None:
     check_destination(path, (".json", ".safetensors"))
     about = FORMAT | {"dtype": probe.dtype, "scaled": probe.scaled, "config": asdict(probe.config)}
+    about["weights"] = "q_weight" in probe.arrays
     if _is_json(path):
         lists = {name: x.tolist() for name, x in probe.arrays.items()}
         with replacing(path) as file:
@@ -33,10 +34,10 @@ def read_probe(path: Path) -> Probe:
         content |= parse_json(read_metadata(path).get("qknorm", "{}"), str(path))
     if str(content.get("format")) != FORMAT["format"]:
         raise ValueError(f"{path} is not a probe: make one with `qknorm check --write-probe FILE`")
-    if content.get("version") != FORMAT["version"]:
+    if content.get("version") not in (1, 2):
         raise ValueError(
             f"{path} is a probe of version {content.get('version')!r}, but this qknorm reads "
-            f"version {FORMAT['version']}"
+            "versions 1 and 2"
         )
     try:
         settings = dict(content["config"])
@@ -45,7 +46,8 @@ def read_probe(path: Path) -> Probe:
         config = LayerConfig(**settings)
         if np.size(content["q"]) < config.num_heads * config.head_dim:
             raise ValueError("q is too small for the config")
-        fresh = make_probe(config, content["dtype"], content["scaled"])
+        weights = content.get("weights", True)
+        fresh = make_probe(config, content["dtype"], content["scaled"], weights=weights)
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is a damaged probe: {cause}") from None

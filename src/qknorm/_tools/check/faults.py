@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._spec.settings import Array
-from .estimates import eps_candidates, rope_candidates
+from .estimates import eps_candidates, measured_frequencies, rope_candidates
 from .probe import Probe
 from .result import Fault
-from .simulator import FLOAT16_MAX, LIMITS, Choices, Simulator, right_choices
+from .simulator import FLOAT16_MAX, LIMITS, Choices, Simulator, frequencies_of, right_choices
 
 _AXES = {
     "head": "each head alone",
@@ -34,13 +34,47 @@ def suspects(probe: Probe, simulator: Simulator, k: Array) -> list[Suspect]:
     config, right = probe.config, right_choices(probe, "k")
     found = list(_scale(probe))
     if config.norm:
-        found += [*_norm(right, simulator, k), *_weights(right, simulator)]
+        found += _norm(right, simulator, k)
+    if right.weight:
+        found += _weights(right, simulator)
+    if right.axes:
+        found += _axes(right.axes)
     if config.rope:
         found += [*_layout(right, config.head_dim), *_angles(right, simulator, k)]
         found += _positions(int(probe.arrays["positions"].max()))
     if config.norm and config.rope:
         found.append(_order(right))
     return found
+
+
+def last_resorts(probe: Probe, simulator: Simulator, k: Array) -> Iterator[Suspect]:
+    """Steps that the layer lacks, and frequencies that follow no rule, as they are measured."""
+    right, d = right_choices(probe, "k"), probe.config.head_dim
+    for axis in () if right.axis else ("head", "projection"):
+        problem, fix = "Queries and keys are normalised.", "This layer has no norm. Others may."
+        for eps in (right.eps, *eps_candidates(simulator, right._replace(axis=axis), k)):
+            yield _both("unwanted_norm", problem, fix, axis=axis, eps=eps)
+    for dim in [right.rotary_dim] if right.direction else [n for n in (d, d // 2, d // 4) if n > 1]:
+        found, interleaved = measured_frequencies(simulator, right._replace(rotary_dim=dim), k)
+        # At position 0, the first head shows the magnitude alone.
+        unrotated = simulator.output("k", right._replace(direction=0), (0, 0))[0, :dim]
+        gain = float(np.linalg.norm(k[0, 0, 0, :dim]) / np.linalg.norm(unrotated))
+        if not np.isfinite(found).all():
+            continue
+        longer = f"RoPE's cosines and sines are multiplied by {gain:.4g}."
+        changes = {"frequencies": tuple(found), "rotary_dim": dim, "factor": 1.0, "direction": 1}
+        if right.direction:
+            name, fix = (
+                "wrong_scaling",
+                "Use the layer's own scaling, if it has any. Others may differ.",
+            )
+            problem = "RoPE's frequencies are scaled unevenly, as by YaRN or Llama 3's rule."
+            yield _both("wrong_magnitude", longer, fix, magnitude=gain)
+        else:
+            name, fix = "unwanted_rope", "This layer has no RoPE. Others may."
+            problem, changes["interleaved"] = f"{dim} channels are rotated.", interleaved
+        yield _both(name, problem, fix, measured=True, **changes)
+        yield _both(name, f"{problem} {longer}", fix, measured=True, magnitude=gain, **changes)
 
 
 def wrong_scale(probe: Probe, found: float) -> Fault:
@@ -73,6 +107,11 @@ def _norm(right: Choices, simulator: Simulator, k: Array) -> Iterator[Suspect]:
         if axis != right.axis:
             problem = f"The norm's mean is taken over {wrong}."
             yield _both("wrong_axis", problem, f"Take it over {over}.", axis=axis)
+    heads = simulator.arrays["q"].shape[-2]
+    for ranks in (n for n in range(2, heads) if heads % n == 0):
+        problem = f"The norm's mean is taken over each 1/{ranks} of the heads, as on {ranks} ranks."
+        fix = f"Take it over {over}. Under tensor parallelism, a projection's needs an all-reduce."
+        yield _both("norm_over_shards", problem, fix, axis="projection", ranks=ranks)
     if right.kind == "rms":
         problem, fix = "The mean is subtracted, as in LayerNorm.", "Only divide by the RMS."
     else:
@@ -119,9 +158,12 @@ def _weights(right: Choices, simulator: Simulator) -> Iterator[Suspect]:
 
 def _layout(right: Choices, head_dim: int) -> Iterator[Suspect]:
     """Which channels turn, with which others."""
-    fix = "Turn each pair (a, b) into (a cos - b sin, b cos + a sin)."
+    turned = (
+        "a cos - b sin, b cos + a sin" if right.direction > 0 else "a cos + b sin, b cos - a sin"
+    )
+    fix = f"Turn each pair (a, b) into ({turned})."
     yield _both("no_rope", "Nothing is rotated.", fix, direction=0)
-    yield _both("reversed_rope", "Pairs turn the wrong way.", fix, direction=-1)
+    yield _both("reversed_rope", "Pairs turn the wrong way.", fix, direction=-right.direction)
     pairings = [f"i with i + {right.rotary_dim // 2}", "2i with 2i + 1"]
     tables = ["all angles and then all again", "each angle twice in a row"]
     mine, other = right.interleaved, not right.interleaved
@@ -143,6 +185,37 @@ def _layout(right: Choices, head_dim: int) -> Iterator[Suspect]:
         if dim and dim % 2 == 0 and dim != right.rotary_dim:
             problem = f"RoPE turns {dim} of the head's {head_dim} channels."
             yield _both("wrong_rotary_dim", problem, fix, rotary_dim=dim)
+    # Partial RoPE pairs its channels, and takes its exponents, over them; proportional over all.
+    all_pairs, moving = head_dim // 2, right.frequencies or ()
+    turning = sum(map(bool, moving)) if moving else right.rotary_dim // 2
+    if not 0 < turning < all_pairs:
+        return
+    is_partial, powers = right.rotary_dim < head_dim, np.array(frequencies_of(right)[:turning])
+    other = powers ** (turning / all_pairs if is_partial else all_pairs / turning)
+    names = ["proportional", "partial"][:: 1 if is_partial else -1]
+    fix = f"Pair channel {pairings[mine]}, and take the exponents over {right.rotary_dim} channels."
+    wrong_dim = head_dim if is_partial else 2 * turning
+    for what, dim, found in (
+        ("pairs and exponents", wrong_dim, other),
+        ("pairs", wrong_dim, powers),
+        *([] if is_partial else [("exponents", head_dim, other)]),  # else it is a wrong base
+    ):
+        problem = f"RoPE's {what} are those of {names[0]} RoPE, but the layer's is {names[1]}."
+        still = (0.0,) * (dim // 2 - turning)
+        yield _both(f"{names[0]}_rope", problem, fix, rotary_dim=dim, frequencies=(*found, *still))
+
+
+def _axes(right: tuple[int, ...]) -> Iterator[Suspect]:
+    sizes, pairs = np.bincount(right, minlength=3), np.arange(len(right))
+    fix = f"Give the pairs, in order, the positions of the axes {''.join(map(str, right))}."
+    for problem, axes in (
+        ("One position turns every pair, as for text.", 0 * pairs),
+        ("Each axis has a block of pairs.", np.sort(right)),
+        ("The axes alternate.", np.where(pairs < 3 * sizes[pairs % 3], pairs % 3, 0)),
+        ("The last two axes are swapped.", [*range(max(right) - 1), max(right), max(right) - 1]),
+    ):
+        axes = np.take(axes, right) if "swapped" in problem else axes
+        yield _both("wrong_axes", problem, fix, axes=tuple(np.clip(axes, 0, max(right))))
 
 
 def _angles(right: Choices, simulator: Simulator, k: Array) -> Iterator[Suspect]:

@@ -35,7 +35,7 @@ def call_port(fn: Port, probe: Probe, framework: str) -> tuple[Array, Array]:
     if not isinstance(outputs, (tuple, list)) or len(outputs) != 2:
         got = f"{len(outputs)} values" if isinstance(outputs, (tuple, list)) else type_name(outputs)
         raise TypeError(f"the port must return the pair (q, k), but returned {got}")
-    return _to_numpy("q", outputs[0]), _to_numpy("k", outputs[1])
+    return _to_numpy("q", outputs[0], probe), _to_numpy("k", outputs[1], probe)
 
 
 def _convert(x: Array, framework: str, dtype: str) -> Array:
@@ -52,9 +52,14 @@ def _convert(x: Array, framework: str, dtype: str) -> Array:
     return x.astype(numpy_dtype(dtype))
 
 
-def _to_numpy(name: str, x: Array) -> Array:
+def _to_numpy(name: str, x: Array, probe: Probe) -> Array:
     dtype = getattr(x, "dtype", None)
     if "float" not in str(dtype):
         got = type_name(x) if dtype is None else f"dtype {dtype}"
         raise TypeError(f"the port must return {name} as an array of floats, but returned {got}")
+    if tuple(x.shape) != (shape := probe.arrays[name].shape):
+        raise ValueError(
+            f"the port's {name} has shape {tuple(x.shape)}, but must keep its input's shape "
+            f"[B, T, heads, head_dim] = {shape}"
+        )
     return np.asarray(x.detach().cpu().double() if hasattr(x, "detach") else x).astype(np.float64)

@@ -30,7 +30,7 @@ class Probe:
     config: LayerConfig
     dtype: str
     scaled: bool
-    arrays: dict[str, Array]  # q, k and positions, and q_weight and k_weight if there is a norm
+    arrays: dict[str, Array]  # q, k and positions, and q_weight and k_weight if the norm has any
 
 
 def rounded(x: Array, dtype: str) -> Array:
@@ -39,7 +39,9 @@ def rounded(x: Array, dtype: str) -> Array:
         return np.asarray(x).astype(numpy_dtype(dtype)).astype(np.float64)
 
 
-def make_probe(config: LayerConfig, dtype: Any, scaled: bool, context: int | None = None) -> Probe:
+def make_probe(
+    config: LayerConfig, dtype: Any, scaled: bool, context: int | None = None, weights: bool = True
+) -> Probe:
     """Positions stay below `context`, which by default is Gemma 3's."""
     config, dtype, scaled = check_config(config), _dtype_name(dtype), flag("scaled", scaled)
     generator, d = np.random.default_rng(0), config.head_dim
@@ -53,16 +55,20 @@ def make_probe(config: LayerConfig, dtype: Any, scaled: bool, context: int | Non
     if context > NEAR_CONTEXT:
         positions[1, _FAR_TOKENS] = context // 3, context * 3 // 4 - 7, context - 1
     positions = np.minimum(positions, context - 1)
+    if config.rope and config.rope.axes:  # the first row is text, and the second an image's
+        rows = [np.roll(positions[1], axis) for axis in range(max(config.rope.axes) + 1)]
+        positions = np.array([(positions[0], row) for row in rows])
     arrays = {}
     for side, heads in (("q", config.num_heads), ("k", config.num_kv_heads)):
-        # No element is small enough to hide an error. Heads differ in size and have a mean.
+        # No element is small enough to hide an error. Heads have a mean, and differ in size, as do
+        # runs of them.
         shape = (2, tokens, heads, d)
         x = generator.uniform(0.5, 1.5, shape) * generator.choice([-1, 1], shape, p=[0.3, 0.7])
-        x *= np.resize([1.0, 0.6, 1.4], heads)[:, None]
+        x *= (np.resize([1.0, 0.6, 1.4], heads) * np.geomspace(1, 0.5, heads))[:, None]
         x[0, :REPEATED_TOKENS] = x[0, 0]
         x[0, len(RISING_POSITIONS) : REPEATED_TOKENS] *= np.array(FALLING_SIZES)[:, None, None]
         arrays[side] = x
-        if config.norm:
+        if config.norm and weights:
             size = d if config.norm.extent == "head" else heads * d
             multiplier = generator.permutation(np.linspace(0.5, 1.75, size))
             # Steps of 1/128 are exact in both 16-bit floats, in which a port may hold its weights.

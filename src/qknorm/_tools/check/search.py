@@ -1,16 +1,16 @@
 """Finding the fewest faults that explain every element of a port's outputs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
 import numpy as np
 
 from ..._spec.settings import Array
-from .faults import Suspect, suspects, wrong_scale
-from .probe import Probe
+from .faults import Suspect, last_resorts, suspects, wrong_scale
+from .probe import RISING_POSITIONS, Probe
 from .result import CheckResult, Element, Fault
 from .simulator import Choices, Simulator, right_choices
 
@@ -24,12 +24,6 @@ _ONE_TOKEN = (1, 13)  # on which nearly all wrong guesses fail, at a thirtieth o
 
 
 def diagnose(probe: Probe, q: Array, k: Array) -> CheckResult:
-    for side, y in (("q", q), ("k", k)):
-        if y.shape != (shape := probe.arrays[side].shape):
-            raise ValueError(
-                f"the port's {side} has shape {y.shape}, but must keep its input's shape "
-                f"[B, T, heads, head_dim] = {shape}"
-            )
     with np.errstate(all="ignore"):
         search = _Search(probe, {"q": q, "k": k})
         worst = search.worst()
@@ -44,10 +38,15 @@ class _Search:
 
     def faults(self, worst: Element) -> tuple[Fault, ...]:
         known = suspects(self.probe, self.simulator, self.outputs["k"])
-        # A scale of any value is the last resort, since it would hide the scales that have names.
-        for size, any_scale in ((1, False), (2, False), (0, True), (1, True)):
+        last = list(last_resorts(self.probe, self.simulator, self.outputs["k"]))
+        one, two = list(combinations(known, 1)), combinations(known, 2)
+        # What is measured comes last, since it would hide the faults that have names.
+        tries: list[tuple[Iterable[Sequence[Suspect]], bool]] = [(one, False), (two, False)]
+        tries += [([()], True), (one, True), *(([(x,)], False) for x in last)]
+        tries += [(product([x], known), False) for x in last]
+        for groups, any_scale in tries:
             answers: dict[frozenset[str], tuple[Fault, ...]] = {}
-            for group in combinations(known, size):
+            for group in groups:
                 if faults := self.explain(group, any_scale):
                     answers.setdefault(frozenset(fault.name for fault in faults), faults)
             if len(answers) == 1:
@@ -87,7 +86,7 @@ class _Search:
             error = np.where(found == expected, 0, np.abs(found - expected) / allowed)
             error[np.isnan(error)] = math.inf
             at = tuple(map(int, np.unravel_index(error.argmax(), error.shape)))
-            position = int(self.probe.arrays["positions"][at[:2]])
+            position = int(self.simulator.positions[0][at[:2]])
             figures = float(found[at]), float(expected[at]), float(error[at])
             elements.append(Element(side, at, position, *figures))
         return max(elements, key=lambda element: element.error)
@@ -109,6 +108,9 @@ class _Search:
         expected, dtype = self.simulator.output(side, choices, tokens), self.probe.dtype
         drift = _ANGLE_TOLERANCE * np.abs(self.simulator.rotation(choices).angles[tokens])
         share = TOLERANCES[dtype] + drift
+        if choices.measured:  # an error of the reading grows with the position
+            beyond = self.simulator.positions.max(0)[tokens] / RISING_POSITIONS[-1]
+            share = share + TOLERANCES[dtype] * beyond[..., None, None]
         if choices.overflow:  # the squares that stay in range are rounded, or underflow
             square = np.mean(self.simulator.arrays[side][tokens] ** 2, -1, keepdims=True)
             share = share + TOLERANCES["float16"] + _FLOAT16_SUBNORMAL / (square + choices.eps)

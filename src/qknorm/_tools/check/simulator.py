@@ -1,11 +1,13 @@
 """What a port with given faults would return."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ... import reference
+from ..._spec.rope_scaling import unscaled
 from ..._spec.settings import GEMMA_NORM, Array, Norm, Rope, rotated_channels
 from .probe import Probe, rounded
 
@@ -16,26 +18,29 @@ class Choices(NamedTuple):
     axis: str | None  # of the mean: head, projection, heads or tokens; None for no norm
     kind: str
     eps: float
-    eps_outside: bool  # x / (rms + eps)
-    overflow: str | None  # in float16: of the "squares", or of their "sum" too
     weight: str | None  # whose weight it takes
     offset: float
     after_rope: bool
     direction: int  # 1 forwards, -1 backwards, 0 not at all
     interleaved: bool
-    other_table: bool  # the angles are laid out for the other pairing
     rotary_dim: int
     base: float
     frequencies: tuple[float, ...] | None  # in place of the base
     factor: float
     magnitude: float
-    position_source: str  # "own" row, the "first" row, or the token's "index"
-    position_shift: int
-    position_limit: tuple[str, int] | None  # a key of `LIMITS`, and the first position affected
-    rounding: tuple[str, tuple[str, ...]]  # a dtype, and what is rounded to it
+    axes: tuple[int, ...] | None
     scale: float
     times_scaled: int
-    scaled_first: bool  # before the norm
+    ranks: int = 1  # each takes a projection's mean over its own heads
+    eps_outside: bool = False  # x / (rms + eps)
+    overflow: str | None = None  # in float16: of the "squares", or of their "sum" too
+    other_table: bool = False  # the angles are laid out for the other pairing
+    measured: bool = False  # the frequencies were read off the port's outputs
+    position_source: str = "own"  # "own" row, the "first" row, or the token's "index"
+    position_shift: int = 0
+    position_limit: tuple[str, int] | None = None  # a key of `LIMITS`, and where it begins
+    rounding: tuple[str, tuple[str, ...]] = ("float64", ())  # a dtype, and what is rounded to it
+    scaled_first: bool = False  # before the norm
 
 
 # What a port may make of positions from `end` on.
@@ -50,31 +55,29 @@ FLOAT16_MAX = 65_504
 def right_choices(probe: Probe, side: str) -> Choices:
     config = probe.config
     norm, rope = config.norm or GEMMA_NORM, config.rope or Rope()
+    backwards = rope.frequencies and max(rope.frequencies) < 0
     return Choices(
         axis=norm.extent if config.norm else None,
         kind=norm.kind,
         eps=norm.eps,
-        eps_outside=False,
-        overflow=None,
-        weight=f"{side}_weight" if config.norm else None,
+        weight=f"{side}_weight" if "q_weight" in probe.arrays else None,
         offset=norm.weight_offset,
         after_rope=norm.after_rope,
-        direction=1 if config.rope else 0,
+        direction=0 if not config.rope else -1 if backwards else 1,
         interleaved=rope.interleaved,
-        other_table=False,
         rotary_dim=rotated_channels(config.rope, config.head_dim),
         base=rope.base,
-        frequencies=rope.frequencies,
+        frequencies=rope.frequencies and tuple(-x if backwards else x for x in rope.frequencies),
         factor=rope.factor,
         magnitude=rope.magnitude,
-        position_source="own",
-        position_shift=0,
-        position_limit=None,
-        rounding=("float64", ()),
+        axes=rope.axes if probe.arrays["positions"].ndim == 3 else None,
         scale=config.query_scale,
         times_scaled=int(side == "q" and probe.scaled),
-        scaled_first=False,
     )
+
+
+def frequencies_of(choices: Choices) -> Array:
+    return np.array(choices.frequencies or unscaled(choices.base, choices.rotary_dim))
 
 
 def pairs(rotary_dim: int, interleaved: bool) -> tuple[Array, Array]:
@@ -100,6 +103,8 @@ class Simulator:
 
     def __init__(self, probe: Probe) -> None:
         self.arrays = {name: x.astype(np.float64) for name, x in probe.arrays.items()}
+        positions = self.arrays["positions"]
+        self.positions = positions.reshape(-1, *positions.shape[-2:])  # [axes, B, T]
         self._rotations: dict[tuple[object, ...], Rotation] = {}
         self._normalised: dict[tuple[object, ...], Array] = {}
 
@@ -110,7 +115,7 @@ class Simulator:
             y = _normalise(rotate(self.arrays[side] * early_scale), choices)
             y = y[tokens] * self.multiplier(choices)
         else:
-            mean = choices.axis, choices.kind, choices.overflow
+            mean = choices.axis, choices.ranks, choices.kind, choices.overflow
             key = side, early_scale, mean, choices.eps, choices.eps_outside
             if key not in self._normalised:
                 self._normalised[key] = _normalise(self.arrays[side] * early_scale, choices)
@@ -125,7 +130,7 @@ class Simulator:
     def rotation(self, choices: Choices) -> Rotation:
         layout = choices.direction, choices.rotary_dim, choices.interleaved, choices.other_table
         positions = choices.position_source, choices.position_shift, choices.position_limit
-        frequencies = choices.base, choices.frequencies is None, choices.factor
+        frequencies = choices.base, choices.frequencies, choices.factor, choices.axes
         key = layout, positions, frequencies, choices.magnitude, choices.rounding
         if key not in self._rotations:
             self._rotations[key] = self._rotation(choices)
@@ -133,7 +138,7 @@ class Simulator:
 
     def _rotation(self, choices: Choices) -> Rotation:
         partner = np.arange(self.arrays["q"].shape[-1])
-        angles = np.zeros((*self.arrays["positions"].shape, 1, len(partner)))
+        angles = np.zeros((*self.positions.shape[1:], 1, len(partner)))
         length, sign = np.ones(len(partner)), np.zeros(len(partner))
         if choices.direction:
             of_pairs = self._angles(choices)[:, :, None]
@@ -147,20 +152,23 @@ class Simulator:
         def stored(what: str, x: Array) -> Array:
             return rounded(x, choices.rounding[0]) if what in choices.rounding[1] else x
 
-        own, half = self.arrays["positions"], choices.rotary_dim // 2
-        sources = {"own": own, "first": own[:1], "index": np.arange(own.shape[1])}
+        half = choices.rotary_dim // 2
+        own = np.moveaxis(self.positions[np.resize(choices.axes or 0, half)], 0, -1)
+        sources = {"own": own, "first": own[:1], "index": np.arange(own.shape[1])[:, None]}
         shifted = sources[choices.position_source] + choices.position_shift
         if choices.position_limit:
             shifted = LIMITS[choices.position_limit[0]](shifted, choices.position_limit[1])
         positions = stored("positions", np.broadcast_to(shifted, own.shape))
-        exact = np.array(choices.frequencies or choices.base ** -(np.arange(half) / max(half, 1)))
-        angles = positions[..., None] * stored("frequencies", exact / choices.factor)
+        angles = positions * stored("frequencies", frequencies_of(choices) / choices.factor)
         return choices.direction * stored("angles", angles)
 
 
 def _normalise(x: Array, choices: Choices) -> Array:
     if choices.axis is None:
         return x
+    if (ranks := math.gcd(choices.ranks, x.shape[-2])) > 1:  # with more, they share key heads
+        parts = [_normalise(part, choices._replace(ranks=1)) for part in np.split(x, ranks, -2)]
+        return np.concatenate(parts, -2)
     norm = Norm(
         kind="layer" if choices.kind == "layer" else "rms",
         eps=0.0 if choices.eps_outside else choices.eps,

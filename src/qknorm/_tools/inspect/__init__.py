@@ -1,6 +1,6 @@
 """What a checkpoint's QK-norm weights say, read without loading the model."""
 
-import os
+from typing import Any
 
 from .checkpoint import read_checkpoint
 from .report import Inspection, report_on
@@ -8,9 +8,7 @@ from .report import Inspection, report_on
 __all__ = ["inspect"]
 
 
-def inspect(
-    path: str | os.PathLike[str], *, against: str | os.PathLike[str] | None = None
-) -> Inspection:
+def inspect(path: Any, *, against: Any = None) -> Inspection:
     """Report each layer's multipliers and the bound that they put on its attention logits.
 
     Only headers and norm weights are read.
@@ -18,6 +16,7 @@ def inspect(
     Args:
         path: A checkpoint folder, a safetensors file or shard index, or a GGUF file. A string
             that names nothing on disk may be a hub name: `"owner/model"` or `"owner/model/file"`.
+            Or a live PyTorch model.
         against: A second checkpoint, such as a conversion of the first, to compare with.
 
     Returns:

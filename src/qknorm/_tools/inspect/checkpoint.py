@@ -1,18 +1,21 @@
 """Reading a checkpoint's QK-norm weights, and nothing else of its tensors."""
 
-import math
+import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..._layers.architecture import Architecture
-from ..._layers.families import MAX_LAYERS
+from ..._spec.description import describe
+from ..._spec.layer_keys import MAX_LAYERS, UnknownSettingError
+from ..._spec.model_config import Model
 from ..._spec.settings import Array
-from .families import from_gguf, from_safetensors
-from .names import Norms, Stack, attention_layers, main_stack, stacks_in
+from .gguf_settings import from_gguf
+from .names import Norms, Stack, main_stack, model_for, stacks_in
 from .shards import read_header, shards_of
 from .stores import json_in, locate
 from .tensors import Tensor
@@ -25,23 +28,30 @@ _REQUESTS_AT_ONCE = 8
 
 class Weight(NamedTuple):
     stored: Array
-    dtype: str
+    rounding: Array | None = None  # None if the layer has no weight, and this stands in for one
 
 
 class Checkpoint(NamedTuple):
     source: str
-    architecture: Architecture
+    model: Model
+    offset: float | None  # what is added to a stored weight, if that is known
     layers: list[int]  # those that have or should have a QK-norm
-    weights: dict[tuple[int, str], Weight]  # by layer, and "q" or "k"
+    without_norm: set[int]  # the other layers of attention
+    weights: dict[tuple[int, str], Weight]  # by layer, and "q", "k", "q bias" or "k bias"
     stack: Stack | None  # which those are
     other_stacks: dict[Stack, Norms]  # not read until they are compared
     notes: list[tuple[str, str]]  # kinds and messages
 
     def multiplier(self, layer: int, side: str) -> Array | None:
         """Added in float32, as the models do. The stored weight, if the offset is not known."""
-        weight = self.weights.get((layer, side))
+        weight, offset = self.weights.get((layer, side)), self.offset if side in "qk" else 0
         with np.errstate(invalid="ignore"):
-            return weight and weight.stored + np.float32(self.architecture.offset or 0)
+            return weight and weight.stored + np.float32(offset or 0)
+
+    def has_keys(self, layer: int) -> bool:
+        with suppress(UnknownSettingError):
+            return describe(self.model, layer).key_layer == layer
+        return False
 
 
 @contextmanager
@@ -54,52 +64,72 @@ def errors_naming(source: str) -> Iterator[None]:
 
 
 def read_checkpoint(argument: str, source: Any, progress: Progress = iter) -> Checkpoint:
+    if (nn := sys.modules.get("torch.nn")) and isinstance(source, nn.Module):
+        from .live import read_live
+
+        return _checkpoint(type(source).__name__, *read_live(source), [], progress)
     store, name, note = locate(argument, source)
     headers = _read_all(read_header, shards_of(store, name), progress)
     tensors, metadata = [t for header in headers for t in header.tensors], headers[0].metadata
     has_config = metadata is None and store.size("config.json") is not None
-    config = json_in(store, "config.json") if has_config else {}
+    config, stacks = json_in(store, "config.json") if has_config else {}, stacks_in(tensors)
     with errors_naming(str(source)):
-        found = (
-            from_safetensors(config, tensors) if metadata is None else from_gguf(metadata, tensors)
-        )
-        layers, first_draft = set(range(found.layer_count())), _first_draft_layer(found)
+        model = model_for(config, stacks) if metadata is None else from_gguf(metadata, tensors)
+    offset = model.family.offset if model.family.norm else None
+    sign = model.family.mlx and re.compile(model.family.mlx)
+    if metadata is not None or (sign and any(sign.search(f"{t.name} {t.shape}") for t in tensors)):
+        offset = 0.0
+    notes = [("cached", note)] if note else []
+    return _checkpoint(str(source), model, offset, stacks, notes, progress)
 
-    stacks = stacks_in(tensors)
+
+def _checkpoint(
+    source: str,
+    model: Model,
+    offset: float | None,
+    stacks: dict[Stack, Norms],
+    notes: list[tuple[str, str]],
+    progress: Progress,
+) -> Checkpoint:
     every = [tensor for norms in stacks.values() for tensor in norms.values()]
-    if len(every) > 2 * MAX_LAYERS or sum(t.end - t.start for t in every) > _MAX_BYTES:
+    if len(every) > 4 * MAX_LAYERS or sum(t.end - t.start for t in every) > _MAX_BYTES:
         raise ValueError(
             f"{source} is over the limit of {MAX_LAYERS:,} layers or {_MAX_BYTES >> 20} MiB of "
             "QK-norm weights"
         )
-    chosen = main_stack(stacks, text_only=found.family is not None)
+    chosen, ones, layers, without_norm = main_stack(stacks, model), {}, set[int](), set[int]()
     wanted = stacks.pop(chosen) if chosen else {}
-    notes = [("cached", note)] if note else []
     notes += [("left_out", f"Left out the QK-norm weights under {stack}") for stack in stacks]
-    if any(layer >= first_draft for layer, _ in wanted):
-        notes.append(("left_out", f"Left out the draft head, from layer {first_draft} on"))
-        wanted = {key: tensor for key, tensor in wanted.items() if key[0] < first_draft}
-
-    if found.family and found.family.hybrid:
-        layers &= attention_layers(tensors)
-    if not found.has_qk_norm():
-        layers, wanted = set(), {}
-    layers |= {layer for layer, _ in wanted}
-    weights = read_weights(wanted, progress)
-    return Checkpoint(str(source), found, sorted(layers), weights, chosen, stacks, notes)
+    with errors_naming(source):
+        count = model.layer_count()
+        for index in range(count if model.family.norm else 0):
+            with suppress(UnknownSettingError):
+                if (stage := describe(model, index)).layer.attends:
+                    (layers if stage.norm else without_norm).add(index)
+                if index in layers and stage.family.weights == "none":
+                    wide = stage.norm and stage.norm.extent == "projection"
+                    heads = (stage.heads, stage.kv_heads) if wide else (1, 1)
+                    for side, n in zip("qk", heads, strict=True):
+                        one = np.full(n * stage.layer.head_dim, 1 - (offset or 0), np.float32)
+                        ones[index, side] = Weight(one)
+    # Layers that predict further tokens may be numbered on from the model's own.
+    if model.values.get("num_nextn_predict_layers") and any(0 < count <= key[0] for key in wanted):
+        notes.append(("left_out", f"Left out the draft head, from layer {count} on"))
+        wanted = {key: tensor for key, tensor in wanted.items() if key[0] < count}
+    wanted = {key: tensor for key, tensor in wanted.items() if key[0] not in without_norm}
+    weights = ones | read_weights(wanted, progress)
+    found = sorted(layers | {layer for layer, _ in weights})
+    return Checkpoint(source, model, offset, found, without_norm, weights, chosen, stacks, notes)
 
 
 def read_weights(norms: Norms, progress: Progress = iter) -> dict[tuple[int, str], Weight]:
-    values = _read_all(Tensor.values, list(norms.values()), progress)
-    return {key: Weight(x, t.dtype) for (key, t), x in zip(norms.items(), values, strict=True)}
-
-
-def _first_draft_layer(architecture: Architecture) -> float:
-    """Layers that predict further tokens may be numbered on from the model's own."""
-    settings = architecture.settings
-    if settings.get("num_nextn_predict_layers") and settings.get("num_hidden_layers"):
-        return architecture.count("num_hidden_layers")
-    return math.inf
+    """Where each head has a tensor of its own, they are joined."""
+    values = dict(zip(norms, _read_all(Tensor.values, [*norms.values()], progress), strict=True))
+    weights = {}
+    for key, heads in groupby(sorted(norms), lambda key: key[:2]):
+        stored = np.concatenate([values[last := head] for head in heads])
+        weights[key] = Weight(stored, norms[last].rounding(stored))
+    return weights
 
 
 def _read_all(read: Callable[[Any], Any], items: Sequence[Any], progress: Progress) -> list[Any]:

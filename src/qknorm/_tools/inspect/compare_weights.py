@@ -1,16 +1,15 @@
 """How the QK-norm weights of two checkpoints differ."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
+from ..._spec.model_config import read_model
 from ..._spec.settings import Array
 from .checkpoint import Checkpoint, read_weights
 from .findings import LayerFinding
 from .names import Stack
-
-_EPSILONS = {"BF16": 2.0**-7, "F16": 2.0**-10}
 
 
 def weight_differences(first: Checkpoint, second: Checkpoint) -> Iterator[LayerFinding]:
@@ -34,14 +33,15 @@ def _of(checkpoint: Checkpoint, stack: Stack) -> Checkpoint:
     if stack == checkpoint.stack:
         return checkpoint
     # The text model's settings say nothing of another stack's layers.
-    architecture = replace(checkpoint.architecture, family=None)
     weights = read_weights(checkpoint.other_stacks[stack])
-    return checkpoint._replace(architecture=architecture, weights=weights)
+    return checkpoint._replace(
+        model=read_model({}), offset=checkpoint.offset and None, weights=weights
+    )
 
 
 def _differences(first: Checkpoint, second: Checkpoint) -> Iterator[LayerFinding]:
-    if None in (first.architecture.offset, second.architecture.offset):
-        first, second = _as_stored(first), _as_stored(second)
+    if None in (first.offset, second.offset):
+        first, second = first._replace(offset=None), second._replace(offset=None)
         what, cause = "stored weights", "which is right only if one format includes the offset"
         more = less = cause
     else:
@@ -50,36 +50,33 @@ def _differences(first: Checkpoint, second: Checkpoint) -> Iterator[LayerFinding
         less = "so 1 was not added in it, or added twice in the first"
 
     for layer, side in sorted(first.weights.keys() | second.weights.keys()):
-        if side == "k" and all(c.architecture.key_layer(layer) != layer for c in (first, second)):
+        if side == "k" and not (first.has_keys(layer) or second.has_keys(layer)):
             continue  # such a weight is never used, and some converters drop it
         a, b = first.multiplier(layer, side), second.multiplier(layer, side)
         if a is None or b is None:
             lacking = "first" if a is None else "second"
             yield "missing", f"the {lacking} checkpoint lacks the {side} weight", layer
             continue
-        dtypes = (c.weights[layer, side].dtype for c in (first, second))
-        epsilon = max(_EPSILONS.get(dtype, 2.0**-22) for dtype in dtypes)
+        roundings = (c.weights[layer, side].rounding for c in (first, second))
+        allowed = [x for x in roundings if x is not None]
         other = "k" if side == "q" else "q"
         opposite = first.multiplier(layer, other)
-        if _close(a, b, epsilon):
-            continue
         if a.shape != b.shape:
             yield "shape", f"the {side} weights have {len(a)} and {len(b)} channels", layer
-        elif _close(a + 1, b, epsilon):
+        elif _close(a, b, allowed):
+            continue
+        elif _close(a + 1, b, allowed):
             yield "plus_one", f"the second checkpoint's {what} are larger by 1, {more}", layer
-        elif _close(a, b + 1, epsilon):
+        elif _close(a, b + 1, allowed):
             yield "minus_one", f"the second checkpoint's {what} are smaller by 1, {less}", layer
-        elif opposite is not None and _close(opposite, b, epsilon):
+        elif opposite is not None and _close(opposite, b, allowed):
             message = f"the second checkpoint's {side} weight is the first's {other} weight"
             yield "swapped", message, layer
         else:
             yield "values", f"the {side} {what} differ by up to {np.abs(a - b).max():.3g}", layer
 
 
-def _as_stored(checkpoint: Checkpoint) -> Checkpoint:
-    return checkpoint._replace(architecture=replace(checkpoint.architecture, offset=None))
-
-
-def _close(a: Array, b: Array, epsilon: float) -> bool:
-    """Within a rounding of the weight, which is at most 1 from the multiplier."""
-    return a.shape == b.shape and np.allclose(a, b, rtol=epsilon, atol=epsilon / 2, equal_nan=True)
+def _close(a: Array, b: Array, roundings: list[Array]) -> bool:
+    if a.shape != b.shape:
+        return False
+    return bool(np.isclose(a, b, 0, reduce(np.fmax, roundings, 0), equal_nan=True).all())

@@ -36,13 +36,15 @@ def by_message(remarks: Iterable[LayerFinding]) -> tuple[Finding, ...]:
 
 
 def warnings(checkpoint: Checkpoint) -> Iterator[LayerFinding]:
-    offset = checkpoint.architecture.offset
+    offset = checkpoint.offset
     for layer in checkpoint.layers:
         valid = []
-        for side in "qk" if checkpoint.architecture.key_layer(layer) == layer else "q":
+        for side in "qk" if checkpoint.has_keys(layer) else "q":
             weight, name = checkpoint.weights.get((layer, side)), f"the {side} weight"
             if weight is None:
                 yield "missing", f"{name} is missing", layer
+            elif weight.rounding is None:
+                continue
             elif not np.isfinite(weight.stored).all():
                 yield "non_finite", f"{name} holds NaN or infinity", layer
             elif offset is not None and not np.any(checkpoint.multiplier(layer, side)):

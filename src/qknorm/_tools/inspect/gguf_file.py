@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._layers.families import MAX_LAYERS
-from ..._spec.settings import Array
+from ..._spec.layer_keys import MAX_LAYERS
 from ..._util.extras import require
 from ..._util.texts import MAX_NESTING
 from .tensors import File, Header, Tensor
@@ -96,12 +95,12 @@ class _Cursor:
             raise ValueError(f"{self.file} is damaged: unknown value type before byte {self.at:,}")
         return self.array()
 
-    def array(self, depth: int = 1) -> Array | None:
+    def array(self, depth: int = 1) -> list[Any] | None:
         """Only a short array of numbers, such as one for each layer, is kept."""
         if (kind := self.scalar("I")) in _SCALARS:
             count, dtype = self.scalar("Q"), np.dtype(f"<{_SCALARS[kind]}")
             if count <= MAX_LAYERS:
-                return np.frombuffer(self.take(count * dtype.itemsize), dtype)
+                return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
             self.skip(count * dtype.itemsize)
             return None
         if depth > MAX_NESTING:

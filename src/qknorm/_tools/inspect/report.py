@@ -1,21 +1,20 @@
 """The result of an inspection, as objects, as a table and as JSON."""
 
 import json
-import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ..._layers.architecture import UnknownSettingError
+from ..._spec.layer_keys import UnknownSettingError
 from ..._spec.settings import Array
 from . import findings
 from .bounds import scale_and_bound
 from .checkpoint import Checkpoint, errors_naming
 from .compare_settings import setting_differences
 from .compare_weights import weight_differences
-from .findings import Finding, LayerFinding, by_message
+from .findings import Finding, by_message
 
 FORMAT = {"format": "qknorm-inspect", "version": 1}
 
@@ -39,7 +38,7 @@ class Inspection:
             it is not known, and the layers' ranges are those of the stored weights.
         notes: What could not be worked out or was left out, and why.
         against: The report on the second checkpoint, if there is one.
-        not_compared: Of `"eps"`, `"rope_base"` and `"rope_scaling"`, those that one does not give.
+        not_compared: The settings, such as `"eps"`, that one of the two does not give.
     """
 
     source: str
@@ -77,7 +76,7 @@ def report_on(checkpoint: Checkpoint, other: Checkpoint | None = None) -> Inspec
         notes.append(
             Finding("no_weights", "no QK-norm weights were found, so no bound is known", ())
         )
-    name, offset = checkpoint.architecture.name, checkpoint.architecture.offset
+    name, offset = checkpoint.model.name, checkpoint.offset
     report = Inspection(checkpoint.source, name, offset, tuple(layers), warnings, tuple(notes))
     if not other:
         return report
@@ -85,7 +84,7 @@ def report_on(checkpoint: Checkpoint, other: Checkpoint | None = None) -> Inspec
     with np.errstate(all="ignore"):
         weights = list(weight_differences(checkpoint, other))
         settings, not_compared = setting_differences(checkpoint, other)
-    differences = by_message([*weights, *_scales(layers, against), *settings])
+    differences = by_message([*weights, *settings])
     return replace(report, against=against, differences=differences, not_compared=not_compared)
 
 
@@ -131,11 +130,3 @@ def _table(report: Inspection) -> Iterator[str]:
 def _range(multiplier: Array | None) -> tuple[float, float] | None:
     finite = () if multiplier is None else multiplier[np.isfinite(multiplier)]
     return (float(np.min(finite)), float(np.max(finite))) if len(finite) else None
-
-
-def _scales(layers: list[Layer], against: Inspection) -> Iterator[LayerFinding]:
-    scales = {layer.index: layer.query_scale for layer in against.layers}
-    for layer in layers:
-        a, b = layer.query_scale, scales.get(layer.index)
-        if a and b and not math.isclose(a, b):
-            yield "query_scale", f"the query scales are {a:.4g} and {b:.4g}", layer.index

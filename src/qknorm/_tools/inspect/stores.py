@@ -33,7 +33,7 @@ def json_in(store: Store, name: str) -> dict[str, Any]:
 
 def locate(argument: str, source: object) -> tuple[Store, str | None, str | None]:
     """The folder that `source` means, the file in it if it names one, and any note on it."""
-    path = file_path(argument, source).expanduser()
+    path = file_path(argument, source, "a PyTorch model, a string or a path").expanduser()
     if source == "":
         raise ValueError(f"{argument} is empty, but must name a checkpoint")
     if path.is_dir():

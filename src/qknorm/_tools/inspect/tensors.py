@@ -1,15 +1,19 @@
 """A file of tensors, of which only the header has been read."""
 
 import math
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._spec.settings import Array
-from ..._util.dtypes import numpy_dtype
+from ..._util.extras import require
 from .stores import Store
 
-_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "bfloat16"}
+DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+DTYPES |= {"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"}
+_STEPS = {"BF16": 2.0**-7, "F16": 2.0**-10, "F8_E4M3": 2.0**-3, "F8_E5M2": 2.0**-2}
 _MAX_WEIGHT = 1 << 18  # elements
 
 
@@ -36,26 +40,40 @@ class File(NamedTuple):
 
 
 class Tensor(NamedTuple):
-    file: File
+    file: File | bytes  # the bytes themselves, of a model in memory
     name: str
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
     start: int
     end: int
+    scale: "Tensor | None" = None  # which multiplies a quantised one
 
     def values(self) -> Array:
         """Flat, in float32."""
-        what, count = f"{self.name} in {self.file}", math.prod(self.shape)
-        if self.dtype not in _DTYPES:
-            raise ValueError(f"{what} has dtype {self.dtype}, but must have one of {[*_DTYPES]}")
-        storage = numpy_dtype(_DTYPES[self.dtype])
+        file, count = self.file, math.prod(self.shape)
+        what = self.name if isinstance(file, bytes) else f"{self.name} in {file}"
+        in_blocks = re.fullmatch(r"Q\d_[01]", self.dtype) and not count % 32  # GGUF's
+        if self.dtype not in DTYPES and not in_blocks:
+            raise ValueError(f"{what} has dtype {self.dtype}, but must have one of {[*DTYPES]}")
         if not 0 < count <= _MAX_WEIGHT:
             raise ValueError(f"{what} has {count:,} elements, but must have 1 to {_MAX_WEIGHT:,}")
-        if count * storage.itemsize != self.end - self.start:
+        name = DTYPES.get(self.dtype, "uint8")
+        storage = np.dtype(getattr(np, name, None) or getattr(require("ml_dtypes", "files"), name))
+        if not in_blocks and count * storage.itemsize != self.end - self.start:
             raise ValueError(f"{what} is damaged: its bytes do not fill the shape {self.shape}")
-        x = np.frombuffer(self.file.read(self.start, self.end - self.start), storage)
+        data = file if isinstance(file, bytes) else file.read(self.start, self.end - self.start)
+        x = np.frombuffer(data, storage)
         with np.errstate(all="ignore"):
-            return x.astype(np.float32)
+            if in_blocks:
+                gguf = require("gguf", "files")
+                x = gguf.dequantize(x, gguf.GGMLQuantizationType[self.dtype])
+            return x.astype(np.float32) * (self.scale.values() if self.scale else 1)
+
+    def rounding(self, values: Array) -> Array:
+        """How far each may be from what it stands for, even if 1 was added in its dtype."""
+        if self.dtype in DTYPES:
+            return _STEPS.get(self.dtype[:7], 2.0**-22) * (np.abs(values) + 0.5)
+        return 2.0 ** (1 - int(self.dtype[1])) * np.abs(values).max()  # a block shares a scale
 
 
 class Header(NamedTuple):

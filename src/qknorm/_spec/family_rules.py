@@ -1,0 +1,109 @@
+"""The rules in the table of families that are too long for a row. Each is asked of one layer."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from .._util.texts import section
+from .layer_keys import GLOBAL, LOCAL, Config, Layer
+
+_HEADS = "attention.head_count"
+
+
+def every(
+    period: int, key: str = "", others: str = LOCAL, last: str = GLOBAL
+) -> Callable[[Layer], str]:
+    """The type of a layer, in runs of `period` or of what `key` gives: a number, or as LLLG."""
+
+    def layer_type(layer: Layer) -> str:
+        run = len(given) if isinstance(given := layer.get(key), str) else layer.count(key, period)
+        return others if (layer.index + 1) % (run or period) else last
+
+    return layer_type
+
+
+def cycle(*types: str) -> Callable[[Layer], str]:
+    return lambda layer: types[layer.index % len(types)]
+
+
+def from_the_end(layer: Layer) -> int:
+    return layer.get("num_hidden_layers", 0) - 1 - layer.index
+
+
+def norm(switch: str = "", **fields: Any) -> Callable[[Layer], Config | None]:
+    """A `Norm` with these fields, if the key `switch` does not turn it off."""
+    return lambda layer: fields if not switch or layer.get(switch) else None
+
+
+def gemma3_gguf(layer: Layer) -> Config:
+    """The file has no query scale, so llama.cpp knows the 27B model by its depth."""
+    if layer.get("block_count") != 62:
+        return {}
+    width, heads = layer.count("embedding_length"), layer.count(_HEADS)
+    return {"query_pre_attn_scalar": width // heads}
+
+
+def gemma4(layer: Layer) -> Config:
+    if layer.local or layer.get("per_layer_config") is not None:
+        return {}
+    heads = layer.get("attention_k_eq_v") and layer.get("num_global_key_value_heads")
+    own = {"num_key_value_heads": heads} if heads else {}
+    return own | {"head_dim": layer.get("global_head_dim")}
+
+
+def llama4_rotates(layer: Layer) -> bool:
+    usual = every(4, "no_rope_layer_interval")(layer) != GLOBAL
+    return bool(layer.entry("no_rope_layers", usual))
+
+
+def llama4(layer: Layer) -> Config:
+    """A layer without RoPE is described up to `floor_scale`, where its scale starts to rise."""
+    steady = llama4_rotates(layer) or not layer.get("attn_temperature_tuning", True)
+    return {} if steady else {"max_position_embeddings": layer.count("floor_scale", 8192) - 1}
+
+
+def llama4_gguf(layer: Layer) -> Config:
+    chunked = layer.get("attention.sliding_window") != 0
+    keys = {"attention.sliding_window": chunked, "use_qk_norm": layer.get("expert_count") != 128}
+    return keys | {"no_rope_layer_interval": 4 if chunked else layer.get("block_count")}
+
+
+def inkling(layer: Layer) -> Config:
+    sizes = {"num_attention_heads": 64, "num_key_value_heads": 16, "head_dim": 128}
+    return {key: layer.get(f"swa_{key}", n) for key, n in sizes.items() if layer.local}
+
+
+def kolibri(layer: Layer) -> Config:
+    """Each fifth layer reads the keys of one of its like."""
+    usual = [0, 0, 0, 3, 4, 5, 5, 5, 5, 0]
+    full = [i for i, x in enumerate(layer.listed("layer_types")) if x != LOCAL] or range(4, 50, 5)
+    source = dict(zip(full, (full[i] for i in usual), strict=False)).get(layer.index)
+    return {"key_layer": layer.entry("kv_source_layers", source)}
+
+
+def molmo2(layer: Layer) -> Config:
+    if layer.get(key := "rope_scaling_layers") is None or layer.index in layer.listed(key):
+        return {}
+    given = section(layer.values, "rope_scaling") or section(layer.values, "rope_parameters")
+    return {"rope_scaling": None, "rope_parameters": {**given, "rope_type": "default"}}
+
+
+def step3(layer: Layer) -> Config:
+    """Where a list has an entry for each layer, the first layer of a type stands for them all."""
+    types = layer.listed("layer_types")
+    first = replace(layer, index=types.index(layer.type) if layer.type in types else 0)
+    heads = section(layer.values, "attention_other_setting").get("num_attention_heads")
+    own = {
+        "query_pre_attn_scalar": layer.get("query_pre_attn_scalar", layer.head_dim),
+        "rope_theta": isinstance(layer.get("rope_theta"), list) and first.entry("rope_theta"),
+        "partial_rotary_factor": first.entry("partial_rotary_factors"),
+        "num_attention_heads": layer.local and layer.get("num_sliding_attention_heads", heads),
+    }
+    return {key: value for key, value in own.items() if value}
+
+
+def step3_gguf(layer: Layer) -> Config:
+    """Its global layers rotate half of what the file says."""
+    d = layer.get("attention.key_length") or layer.count("embedding_length") // layer.count(_HEADS)
+    whole = layer.count(key := "rope.dimension_count", d)
+    return {key: whole // 2, f"{key}_swa": layer.get(f"{key}_swa", whole)}

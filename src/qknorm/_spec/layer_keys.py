@@ -1,0 +1,69 @@
+"""The keys of a config.json, as they hold for one layer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from .._util.texts import count_in
+from .._util.values import count, number, type_name
+
+Config: TypeAlias = Mapping[str, Any]
+
+GLOBAL, LOCAL = "full_attention", "sliding_attention"
+CHUNKED, CROSS = "chunked_attention", "cross_attention"
+MAX_LAYERS, _MAX_HEAD_DIM = 10_000, 1 << 16
+EVERY_PATTERN = 12  # so many layers show each type, where their number is not known
+
+
+class UnknownSettingError(ValueError):
+    """Says why something cannot be known of a model."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    values: Config
+    index: int = -1  # for a layer that is known by its type alone
+    type: str = GLOBAL
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return default if self.values.get(key) is None else self.values[key]
+
+    def _given(self, key: str) -> Config:
+        if self.get(key) is None:
+            raise UnknownSettingError(f"the settings lack {key}")
+        return self.values
+
+    def count(self, key: str, default: int = 0) -> int:
+        return default if default and self.get(key) is None else count_in(self._given(key), key)
+
+    def number(self, key: str, sign: Literal["positive", "non-negative"] = "positive") -> float:
+        return number(key, self._given(key)[key], sign)
+
+    def listed(self, key: str) -> list[Any]:
+        if not isinstance(found := self.get(key, []), (list, tuple)):
+            raise TypeError(f"{key} must be a list, but got {type_name(found)}")
+        return list(found)
+
+    def entry(self, key: str, default: Any = None) -> Any:
+        """Of a list with one for each layer."""
+        if 0 < len(entries := self.listed(key)) <= self.index:
+            raise UnknownSettingError(f"{key} has no entry for layer {self.index}")
+        return entries[self.index] if entries else default
+
+    @property
+    def local(self) -> bool:
+        return "sliding" in self.type
+
+    @property
+    def attends(self) -> bool:
+        return self.type not in ("linear_attention", "conv", "mamba")
+
+    @property
+    def head_dim(self) -> int:
+        if self.get("head_dim") is None and "hidden_size" in self.values:
+            size = count("head_dim", self.count("hidden_size") // self.count("num_attention_heads"))
+        else:
+            size = self.count("head_dim")
+        if size > _MAX_HEAD_DIM:
+            raise ValueError(f"head_dim is {size}, but the limit is {_MAX_HEAD_DIM}")
+        return size
