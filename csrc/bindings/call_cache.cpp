@@ -80,6 +80,11 @@ PreparedCall::PreparedCall(nb::handle prepared)
       allocators(nb::cast<nb::tuple>(prepared[1])),
       after(prepared[2]),
       launch(prepared[3]) {
+  const auto cache = nb::cast<nb::tuple>(prepared[4]);
+  k_scale = nb::cast<double>(cache[0]), v_scale = nb::cast<double>(cache[1]);
+  value_settings.kind = NormKind(nb::cast<int>(cache[2]));
+  value_settings.eps = nb::cast<double>(cache[3]);
+  value_settings.whole_projection = nb::cast<bool>(cache[4]);
   settings.frequencies = for_each_pair(nb::object(prepared[0][12]), settings, frequencies);
   settings.axes = for_each_pair(nb::object(prepared[0][13]), settings, axes);
 }

@@ -16,7 +16,8 @@ struct PreparedCall {
   explicit PreparedCall(nanobind::handle prepared);
   PreparedCall(const PreparedCall&) = delete;
 
-  Settings settings;
+  Settings settings, value_settings{};
+  double k_scale, v_scale;
   std::vector<double> frequencies;  // `settings` points to these two
   std::vector<int64_t> axes;
   nanobind::tuple allocators;

@@ -47,7 +47,7 @@ class BoundCall {
         cache_(cache),
         signature_(grad_enabled) {
     Call& call = job_.call();
-    auto& [q, k] = call.sides;
+    auto& [q, k, v] = call.sides;
     call.backward = !upstream.is_none();
     if (call.backward) signature_.mark_backward();
     readable_ =
@@ -68,7 +68,7 @@ class BoundCall {
       throw nb::type_error("the kernel got an array that it cannot read");
     }
     Call& call = job_.call();
-    auto& [q, k] = call.sides;
+    auto& [q, k, v] = call.sides;
     const bool fresh = call.backward || out_.is_none();
     nb::object results =
         call.backward
@@ -82,7 +82,8 @@ class BoundCall {
       k.out = keys_;
     }
     if (on_cpu) {
-      call.settings = prepared.settings;
+      call.settings = prepared.settings, call.value_settings = prepared.value_settings;
+      k.scale = prepared.k_scale, v.scale = prepared.v_scale;
       if (call.backward) q.x.present = q.out.present, k.x.present = k.out.present;
       run_on_cpu(threads, fresh);
     } else {
@@ -103,12 +104,11 @@ class BoundCall {
   }
 
   bool read_cache() {
-    Cache& cache = job_.call().cache;
-    expect_tuple(cache_, 4);
-    const auto item = [&](int i) { return PyTuple_GET_ITEM(cache_.ptr(), i); };
+    Call& call = job_.call();
+    auto& [q, k, v] = call.sides;
     // As for an output, the signature says where each overlaps an earlier array, `out` among them.
-    return signature_.add_output(item(0), cache.v) && signature_.add_output(item(1), cache.slots) &&
-           signature_.add_output(item(2), keys_) && signature_.add_output(item(3), cache.values);
+    return read(&Signature::add_output, cache_,
+                {&v.x, &call.slots, &keys_, &v.out, &k.scales, &v.scales});
   }
 
   static nb::object allocate(const PreparedCall& prepared, Arrays arrays) {
@@ -156,6 +156,12 @@ nb::object lookup_and_run(nb::handle operands, nb::handle out, nb::handle upstre
   return prepared ? call.run(*prepared, threads) : nb::none();
 }
 
+bool is_stored(nb::handle operands, nb::handle out, nb::handle upstream, const nb::tuple& options,
+               bool grad_enabled, nb::handle cache) {
+  const BoundCall call(operands, out, upstream, cache, grad_enabled);
+  return call.readable() && call_cache::lookup(call.signature(), options);
+}
+
 void store(nb::handle operands, nb::handle out, nb::handle upstream, const nb::tuple& options,
            bool grad_enabled, nb::handle prepared, nb::handle cache) {
   const BoundCall call(operands, out, upstream, cache, grad_enabled);
@@ -185,6 +191,7 @@ NB_MODULE(_cpu, m) {
   const auto optional = nb::arg().none();
   const auto cache = nb::arg() = nb::none();
   m.def("lookup_and_run", lookup_and_run, any, optional, optional, any, any, any, cache);
+  m.def("is_stored", is_stored, any, optional, optional, any, any, cache);
   m.def("store", store, any, optional, optional, any, any, any, cache);
   m.def("run", run, any, optional, optional, any, any, cache);
   m.def("clear_cache", call_cache::clear);

@@ -19,6 +19,8 @@ struct ExchangeApi {
   int (*describe)(void* object, nb::dlpack::dltensor* tensor);
 };
 
+constexpr int kFloat8E4M3 = 10, kFloat8E5M2 = 12;  // DLPack's codes
+
 // The layout behind NumPy's `__array_struct__`. Unlike the buffer protocol, it admits bfloat16.
 struct ArrayStruct {
   int two, axes;
@@ -40,13 +42,25 @@ DType float_of_size(int bytes) {
   return bytes == 2 ? DType::f16 : bytes == 4 ? DType::f32 : bytes == 8 ? DType::f64 : DType::other;
 }
 
-bool is_bfloat16(nb::handle array) {
-  static PyObject* known = nullptr;
+// Of the dtypes that ml_dtypes adds to NumPy. Each scalar type's name is read once.
+DType added_dtype(nb::handle array) {
+  static struct {
+    const char* name;
+    DType dtype;
+    PyObject* scalar;
+  } known[] = {{"bfloat16", DType::bf16, nullptr},
+               {"float8_e4m3fn", DType::e4m3, nullptr},
+               {"float8_e5m2", DType::e5m2, nullptr}};
   nb::object scalar = array.attr("dtype").attr("type");
-  if (!known && nb::str(scalar.attr("__name__")).equal(nb::str("bfloat16"))) {
-    known = scalar.inc_ref().ptr();
+  for (const auto& type : known) {
+    if (scalar.ptr() == type.scalar) return type.dtype;
   }
-  return scalar.ptr() == known;
+  for (auto& type : known) {
+    if (!type.scalar && nb::str(scalar.attr("__name__")).equal(nb::str(type.name))) {
+      return type.scalar = scalar.inc_ref().ptr(), type.dtype;
+    }
+  }
+  return DType::other;
 }
 
 bool read_numpy(nb::handle object, Array& array, bool& writable) {
@@ -57,11 +71,10 @@ bool read_numpy(nb::handle object, Array& array, bool& writable) {
   if (!view || !(view->flags & kNativeByteOrder) || view->axes > kMaxAxes - 2) return false;
   array.data = static_cast<char*>(view->data);
   array.item_size = view->item_size;
-  array.dtype = view->kind == 'i'                             ? DType::signed_int
-                : view->kind == 'u'                           ? DType::unsigned_int
-                : view->kind == 'f'                           ? float_of_size(view->item_size)
-                : view->item_size == 2 && is_bfloat16(object) ? DType::bf16
-                                                              : DType::other;
+  array.dtype = view->kind == 'i'                          ? DType::signed_int
+                : view->kind == 'u'                        ? DType::unsigned_int
+                : view->kind == 'f' && view->item_size > 1 ? float_of_size(view->item_size)
+                                                           : added_dtype(object);
   array.axes = view->axes;
   for (int axis = 0; axis < view->axes; ++axis) {
     array.shape[axis] = view->shape[axis];
@@ -69,6 +82,16 @@ bool read_numpy(nb::handle object, Array& array, bool& writable) {
   }
   writable = view->flags & kWritable;
   return true;
+}
+
+// A view of a storage that was freed has its offset for an address. No storage is 16 TB long, so
+// most addresses need no look at the offset.
+bool is_freed(nb::handle tensor, const Array& array) {
+  const auto address = reinterpret_cast<std::uintptr_t>(array.data);
+  if (address >> 44) return false;
+  static PyObject* const name = PyUnicode_InternFromString("storage_offset");
+  const nb::object offset = nb::steal(PyObject_CallMethodNoArgs(tensor.ptr(), name));
+  return !offset.is_valid() || address == PyLong_AsSize_t(offset.ptr()) * array.item_size;
 }
 
 bool read_tensor(const ExchangeApi& api, PyObject* object, Array& array, int& device) {
@@ -81,11 +104,13 @@ bool read_tensor(const ExchangeApi& api, PyObject* object, Array& array, int& de
   device = on_gpu ? view.device.device_id : kCpu;
   const Code code = Code(view.dtype.code);
   array.item_size = view.dtype.bits / 8;
-  array.dtype = code == Code::Int      ? DType::signed_int
-                : code == Code::UInt   ? DType::unsigned_int
-                : code == Code::Float  ? float_of_size(array.item_size)
-                : code == Code::Bfloat ? DType::bf16
-                                       : DType::other;
+  array.dtype = code == Code::Int                ? DType::signed_int
+                : code == Code::UInt             ? DType::unsigned_int
+                : code == Code::Float            ? float_of_size(array.item_size)
+                : code == Code::Bfloat           ? DType::bf16
+                : view.dtype.code == kFloat8E4M3 ? DType::e4m3
+                : view.dtype.code == kFloat8E5M2 ? DType::e5m2
+                                                 : DType::other;
   array.axes = view.ndim;
   bool empty = false;
   for (int axis = 0; axis < view.ndim; ++axis) {
@@ -95,7 +120,7 @@ bool read_tensor(const ExchangeApi& api, PyObject* object, Array& array, int& de
   }
   array.data = static_cast<char*>(view.data) + view.byte_offset;
   // PyTorch has tensors with a shape but no memory, such as its all-zero ones.
-  return array.item_size > 0 && (view.data || empty);
+  return array.item_size > 0 && (empty || !is_freed(object, array));
 }
 
 }  // namespace

@@ -27,6 +27,7 @@ bool Signature::add_input(PyObject* object, Array& array) {
 
 bool Signature::add_output(PyObject* object, Array& array) {
   if (!add_input(object, array)) return false;
+  if (!array.present) return true;
   const Span& span = spans_[arrays_ - 1];
   for (int other = 0; other < arrays_ - 1; ++other) {
     if (span.begin < spans_[other].end && spans_[other].begin < span.end) {

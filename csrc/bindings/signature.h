@@ -11,7 +11,7 @@ namespace qknorm {
 
 class Signature {
  public:
-  static constexpr int kMostInputs = 11, kMostOutputs = 6;
+  static constexpr int kMostInputs = 11, kMostOutputs = 8;
 
   // With `grad_enabled`, whether each tensor requires a gradient counts too.
   explicit Signature(bool grad_enabled) : grad_enabled_(grad_enabled) {}

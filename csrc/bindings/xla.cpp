@@ -95,7 +95,7 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::Span<const double> settings,
   }
   Job job;
   Call& call = job.call();
-  auto& [q, k] = call.sides;
+  auto& [q, k, v] = call.sides;
   const auto& s = settings;
   call.settings = {NormKind(int(s[0])),
                    s[1],

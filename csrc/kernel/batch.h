@@ -133,7 +133,8 @@ class Batch {
     const Variant variant(tile_.variant);
     const Strides step{grid.head.x, grid.head.dy, grid.head.out};
     const int64_t ahead = Backward ? tile_.dy_ahead : tile_.x_ahead, distance = tile_.to_gradient;
-    const bool stream = tile_.stream, own_tables = !grid.shares_tables();
+    const Target target = tile_.target;
+    const bool own_tables = !grid.shares_tables();
     char waiting[kMostBatchHeads][kCacheLine];
     const auto put = [&](auto chunk, Rows<Real> rows, int64_t i, int64_t end) QKNORM_LAMBDA {
       auto input = prefetcher<Variant>(chunk, grid, Backward ? rows.dy : rows.x,
@@ -143,8 +144,8 @@ class Batch {
       while (true) {
         const Statistics<Real> s{r_[i], shift_[i], h_shift_[i], slope_[i], 0, 0};
         input.next();
-        chunk.template write<Format>(rows.out, maths.template result<Backward, false>(rows, s),
-                                     stream, waiting[i]);
+        chunk.template write<Format, Backward>(
+            rows.out, maths.template result<Backward, false>(rows, s), target, waiting[i]);
         if (Variant::kDim || ++i == end) break;
         rows = rows + step;
         if (!own_tables) continue;

@@ -6,6 +6,9 @@
 namespace qknorm {
 namespace {
 
+// Where a chunk's result goes: through the cache, past it, or unrounded into a buffer.
+enum Target { kCache, kStream, kFloat32 };
+
 // A full chunk lies wholly inside the row. The others are half its size, and may reach past the
 // end.
 template <class Real, bool Rotates, bool Full>
@@ -55,9 +58,13 @@ struct Chunk {
   // A result. Streaming is quick only if each cache line is written in one go. So where a block is
   // half a line, every other chunk waits for the next, in a line of `waiting` that is this row's
   // own.
-  template <class Format>
-  QKNORM_INLINE void write(char* row, P pair, bool stream, char* waiting) const {
-    if (!kStreams || !stream) return store<Format>(row, pair);
+  template <class Format, bool Backward>
+  QKNORM_INLINE void write(char* row, P pair, Target target, char* waiting) const {
+    if (!Backward && !std::is_same_v<Format, Wide<float>> &&
+        __builtin_expect(target == kFloat32, 0)) {
+      return store<Float32For<Format>>(row, pair);
+    }
+    if (!kStreams || target != kStream) return store<Format>(row, pair);
     if constexpr (kStreams && Full && Rotates &&
                   Block<Real>::kSize * Format::kItemSize == kCacheLine / 2) {
       constexpr int half = kCacheLine / 2;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "batch.h"
+#include "float8.h"
 
 namespace qknorm {
 namespace {
@@ -41,12 +42,15 @@ BatchFunction<Real> batch_function(const Tile<Real>& tile, bool is_long, List<Va
   return found;
 }
 
+// The batch begins at head `first` of its lines.
 template <class Real>
-void run_staged(const Tile<Real>& tile, const Grid<Real>& batch, int64_t row,
+void run_staged(const Tile<Real>& tile, const Grid<Real>& batch, int64_t first, int item_size,
                 BatchFunction<Real> run_batch) {
+  const int64_t row = tile.dim * (tile.target == kFloat32 ? 4 : item_size);
   Grid<Real> staged = batch;
   staged.first.out = tile.staging, staged.head.out = row, staged.line.out = batch.heads * row;
   run_batch(tile, staged);
+  if (tile.target == kFloat32) return store_float8(tile, batch, first);
   const int64_t together = batch.line.out == staged.line.out ? batch.lines : 1;
   for (int64_t l = 0; l < batch.lines; l += together) {
     const Rows<Real> rows = batch.at(l, 0);
@@ -64,8 +68,7 @@ void run_tile(const Tile<Real>& tile, BatchFunction<Real> run_batch) {
     for (int64_t h = 0; h < all.heads; h += tile.batch_heads) {
       batch.heads = all.heads - h < tile.batch_heads ? all.heads - h : tile.batch_heads;
       batch.first = all.at(l, h);
-      tile.staging ? run_staged(tile, batch, tile.dim * ItemSize, run_batch)
-                   : run_batch(tile, batch);
+      tile.staging ? run_staged(tile, batch, h, ItemSize, run_batch) : run_batch(tile, batch);
     }
   }
 }

@@ -117,15 +117,15 @@ class Group {
 
   QKNORM_INLINE void write(const Statistics<Real> s) const {
     const int64_t x_ahead = tile_.x_ahead, dy_ahead = tile_.dy_ahead, distance = tile_.to_gradient;
-    const bool stream = tile_.stream;
+    const Target target = tile_.target;
     char waiting[kCacheLine] = {};
     each([&](auto chunk, const Rows<Real>& rows) QKNORM_LAMBDA {
       ChunkMaths maths(Format{}, variant_, chunk, rows);
       using Ahead = Prefetcher<decltype(chunk)::P::kSize * Format::kItemSize>;
       Ahead(rows.x, x_ahead + chunk.slot * Format::kItemSize).next();
       if (Backward) Ahead(rows.dy, dy_ahead + chunk.slot * Format::kItemSize).next();
-      chunk.template write<Format>(rows.out, maths.template result<Backward, true>(rows, s), stream,
-                                   waiting);
+      chunk.template write<Format, Backward>(
+          rows.out, maths.template result<Backward, true>(rows, s), target, waiting);
       if (Backward) maths.add_gradients(rows, distance);
     });
   }

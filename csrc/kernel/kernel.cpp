@@ -38,8 +38,9 @@ QKNORM_INLINE std::uint64_t prepare_angles(const Plan& plan, Tables<Format>& tab
 }
 
 template <class Format, bool Backward>
-void run_task(const Plan& plan, int task, Tables<Format>& tables, SideWorker<Format, Backward>& q,
-              SideWorker<Format, Backward>& k) {
+void run_task(const Plan& plan, int task, Tables<Format>& tables,
+              SideWorker<Format, Backward> (&sides)[3]) {
+  auto& [q, k, v] = sides;
   if (Backward) __builtin_memset(tables.sums(task, 0), 0, plan.sums.size);
   const int64_t begin = task * plan.task_tokens;
   int64_t left = plan.tokens - begin < plan.task_tokens ? plan.tokens - begin : plan.task_tokens;
@@ -57,13 +58,16 @@ void run_task(const Plan& plan, int task, Tables<Format>& tables, SideWorker<For
         for (auto* side : {&q, &k}) side->choose_code(differs ? tables.to_second() : 0);
       }
       q.run(index, first, end - first);
-      if (!plan.call.cache.slots.present) {
+      if (Backward || !plan.call.slots.present) {
         k.run(index, first, end - first);
         continue;
       }
       each_slot_run(plan, index, first, end, [&](const SlotRun& run) {
-        k.run(index, run.first, run.count, run.in(plan.call.sides[1].out));
-        copy_values<Format::kItemSize>(plan, index, run);
+        for (int which : {kKeys, kValues}) {
+          which == kValues&& plan.copies_values
+              ? copy_values<Format::kItemSize>(plan, index, run)
+              : sides[which].run(index, run.first, run.count, run.in(plan.call.sides[which].out));
+        }
       });
     }
     index.advance(count), left -= count;
@@ -74,10 +78,9 @@ void run_task(const Plan& plan, int task, Tables<Format>& tables, SideWorker<For
 template <class Format, bool Backward>
 void run_tasks(const Plan& plan, int worker) {
   Tables<Format> tables(plan, worker);
-  if (plan.call.settings.kind == NormKind::layer) tables.mark_live_lanes();
   if (plan.call.settings.axes) tables.mark_axes();
-  SideWorker<Format, Backward> q(plan, tables, 0), k(plan, tables, 1);
-  for (int task; (task = next_task(plan, worker)) >= 0;) run_task(plan, task, tables, q, k);
+  SideWorker<Format, Backward> sides[]{{plan, tables, 0}, {plan, tables, 1}, {plan, tables, 2}};
+  for (int task; (task = next_task(plan, worker)) >= 0;) run_task(plan, task, tables, sides);
   finish_streaming();
 }
 

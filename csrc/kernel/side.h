@@ -1,6 +1,7 @@
-// One worker's work on the queries or on the keys: it cuts runs of tokens into tiles.
+// One worker's work on the queries, the keys or the values: it cuts runs of tokens into tiles.
 #pragma once
 
+#include "../runtime/sizes.h"
 #include "dispatch.h"
 #include "tables.h"
 #include "token_index.h"
@@ -33,14 +34,17 @@ class SideWorker {
         scratch_(plan.scratch.sides[which]),
         sums_(plan.sums.sides[which]),
         batch_(plan.batches[which]),
-        tile_{variant_of(plan.call.settings)} {
-    if (!side_.x.present) return;
-    const Settings& settings = plan.call.settings;
+        tile_{variant_of(settings_of(plan.call, which))} {
+    if (!side_.x.present || (which == kValues && plan.copies_values)) return;
+    const Settings& settings = settings_of(plan.call, which);
+    auto& t = tile_;
+    t.dim = dim_of(side_), t.pairs = settings.rotary_dim / 2;
     tables.fill(scratch_.weight, side_.weight, settings.weight_offset, scale_of(plan, which));
     if (Backward) tables.clear_recent(side_.weight, scratch_.dweight);
     if (settings.kind == NormKind::layer) {
       tables.fill(scratch_.bias, side_.bias, 0, side_.bias.present ? scale_of(plan, which) : 0);
       if (Backward) tables.clear_recent(side_.bias, scratch_.dbias);
+      tables.mark_live_lanes(scratch_.live, t.channels(t.variant));
     }
 
     any_strided_ =
@@ -58,20 +62,20 @@ class SideWorker {
     head_.angles = plan.angle_heads > 1 ? plan.slots : 0;
     shares_parameters_ = !head_.weight || (side_.bias.present && !head_.bias);
 
-    auto& t = tile_;
-    t.dim = plan.head_dim, t.pairs = settings.rotary_dim / 2;
     t.grid.heads = heads_, t.grid.line = token_, t.grid.head = head_;
     t.whole_projection = settings.whole_projection;
     t.eps = settings.eps;
     t.to_gradient = (scratch_.dweight - scratch_.weight) / int64_t(sizeof(Real));
-    t.live = tables.template at<Real>(plan.scratch.live);
+    t.live = tables.template at<Real>(scratch_.live);
     t.rescaled = tables.template at<char>(plan.scratch.rescaled);
-    t.stream = plan.stores[which] == Stores::streamed;
-    if (kStreams && plan.stores[which] == Stores::staged) {
+    const Stores stores = plan.stores[which];
+    t.target = stores == Stores::streamed ? kStream : stores == Stores::rounded ? kFloat32 : kCache;
+    if ((kStreams && stores == Stores::staged) || stores == Stores::rounded) {
       t.staging = tables.template at<char>(plan.scratch.staging);
     }
+    t.side = &side_, t.is_large = plan.is_large;
     if (heads_ == 0) return;
-    t.inverse_count = 1.0 / double((t.whole_projection ? heads_ : 1) * plan.head_dim);
+    t.inverse_count = 1.0 / double((t.whole_projection ? heads_ : 1) * t.dim);
     t.batch_lines = batch_.lines, t.batch_heads = batch_.heads;
     t.x_ahead = token_.x * batch_.lines, t.dy_ahead = token_.dy * batch_.lines;
     choose_code(0);
@@ -141,22 +145,25 @@ class SideWorker {
   }
 
   static int64_t per_channel(const Array& array) { return array.strides[array.axes - 1]; }
-  static bool is_strided(const Array& array) { return per_channel(array) != kItemSize; }
+  // A float8 result has a buffer of its own already.
+  static bool is_strided(const Array& array) {
+    return per_channel(array) != kItemSize && !is_float8(array);
+  }
 
   int64_t head_stride(const Array& array) const {
-    return is_strided(array) ? plan_.head_dim * kItemSize : array.strides[array.axes - 2];
+    return is_strided(array) ? tile_.dim * kItemSize : array.strides[array.axes - 2];
   }
 
   // The kernel needs a head's channels side by side. Where they are not, it works on a copy.
   __attribute__((noinline)) void run_on_copies() {
     auto& first = tile_.grid.first;
-    const int64_t row = plan_.head_dim * kItemSize;
+    const int64_t row = tile_.dim * kItemSize;
     const auto gathered = [&](const Array& array, const char* from, int64_t spare) {
       if (!is_strided(array)) return from;
       char* to = tables_.template at<char>(spare);
       for (int64_t h = 0; h < heads_; ++h) {
         copy_strided<kItemSize>(to + h * row, kItemSize, from + h * array.strides[array.axes - 2],
-                                per_channel(array), plan_.head_dim);
+                                per_channel(array), tile_.dim);
       }
       return static_cast<const char*>(to);
     };
@@ -168,8 +175,7 @@ class SideWorker {
     run_tile();
     for (int64_t h = 0; h < heads_; ++h) {
       copy_strided<kItemSize>(out + h * side_.out.strides[side_.out.axes - 2],
-                              per_channel(side_.out), first.out + h * row, kItemSize,
-                              plan_.head_dim);
+                              per_channel(side_.out), first.out + h * row, kItemSize, tile_.dim);
     }
   }
 

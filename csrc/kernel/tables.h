@@ -45,13 +45,13 @@ class Tables {
     }
   }
 
-  void mark_live_lanes() const {
+  void mark_live_lanes(int64_t table, Channels channels) const {
     alignas(kVectorBytes) float ones[Pair<Real>::kSize];
     for (float& one : ones) one = 1;
-    channels_.walk<Real>([&](auto chunk) {
+    channels.walk<Real>([&](auto chunk) {
       chunk.first = chunk.second = 0;
       chunk.template load<Float32For<Format>>(reinterpret_cast<const char*>(ones))
-          .put(at<Real>(plan_.scratch.live) + chunk.slot);
+          .put(at<Real>(table) + chunk.slot);
     });
   }
 

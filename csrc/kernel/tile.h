@@ -1,4 +1,4 @@
-// The heads that one call of the inner loops works on: some tokens of the queries or of the keys.
+// The heads that one call of the inner loops works on: some tokens of one side.
 #pragma once
 
 #include "channels.h"
@@ -72,8 +72,10 @@ struct Tile {
   int64_t to_gradient = 0;
   const Real* live = nullptr;  // 1 in the lanes that hold a channel, and 0 in the padding
   char* rescaled = nullptr;
-  char* staging = nullptr;  // only for staged stores
-  bool stream = false;
+  char* staging = nullptr;  // only for staged and rounded stores
+  Target target = kCache;
+  bool is_large = false;
+  const Side* side = nullptr;
 
   template <class Variant>
   QKNORM_INLINE Channels channels(Variant known) const {

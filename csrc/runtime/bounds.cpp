@@ -51,9 +51,9 @@ void check_bounds(const Call& call) {
     check("positions", call.positions, {1 - limit, limit},
           [] { return "each must have a magnitude below 2**31"; });
   }
-  if (const Array& cache = call.cache.values; cache.present) {
+  if (const Array& cache = call.sides[kValues].out; cache.present) {
     const int64_t size = cache.shape[0] * (cache.axes == 4 ? cache.shape[1] : 1);
-    check("slots", call.cache.slots, {std::numeric_limits<int64_t>::min(), size},
+    check("slots", call.slots, {std::numeric_limits<int64_t>::min(), size},
           [&] { return "the cache has only " + std::to_string(size) + " slots"; });
   }
 }

@@ -7,7 +7,7 @@ namespace qknorm {
 
 using std::int64_t;
 
-enum class DType { f32, f64, f16, bf16, signed_int, unsigned_int, other };
+enum class DType { f32, f64, f16, bf16, e4m3, e5m2, signed_int, unsigned_int, other };
 
 // NumPy's limit, and room for the two axes that a plan may add.
 constexpr int kMaxAxes = 66;
@@ -42,24 +42,24 @@ struct Settings {
   const int64_t* axes;        // for each pair, its index along the first axis of positions; or null
 };
 
-// The queries or the keys. A side without `x` is skipped.
+// The queries, the keys, or the values of qk_norm_into_cache. A side without `x` is skipped.
 struct Side {
   Array x, weight, bias;
-  Array out;                 // the result, or in the backward pass the gradient of x
+  Array out;                 // the result, a paged cache, or in the backward pass the gradient of x
   Array dy, dweight, dbias;  // backward only; the last two are contiguous
+  // A float8 `out` takes the result over a float32 scale: this array's, or else the number.
+  Array scales;
+  double scale = 1;
 };
 
-// For qk_norm_into_cache. The cache of keys is the `out` of their side.
-struct Cache {
-  Array v, slots, values;
-};
+constexpr int kKeys = 1, kValues = 2;
 
 struct Call {
-  Settings settings;
+  Settings settings, value_settings{};
   bool backward = false;
-  Side sides[2];
+  Side sides[3];
   Array positions, cos, sin;  // with all three, the positions are rows of the table
-  Cache cache;
+  Array slots;                // with these, the `out` of keys and values is a paged cache
 };
 
 }  // namespace qknorm

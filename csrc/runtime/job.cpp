@@ -64,11 +64,12 @@ void standardise(Plan& plan) {
   plan.dtype = x.dtype;
   plan.head_dim = x.shape[x.axes - 1];
   const int axes = x.axes;
-  Array* const key_cache = call.cache.slots.present ? &call.sides[1].out : nullptr;
 
   for (Side& side : call.sides) {
+    const bool paged = call.slots.present && &side != call.sides;
+    if (paged && side.out.axes == 3) insert_axis(side.out, 0);
     for (Array* array : {&side.x, &side.out, &side.dy}) {
-      if (array == key_cache) continue;
+      if (paged && array == &side.out) continue;
       if (array->present && !call.settings.has_head_axis) insert_axis(*array, array->axes - 1);
       align_token_axes(*array, 2, shape, leading);
     }
@@ -92,13 +93,7 @@ void standardise(Plan& plan) {
     if (!call.positions.present) align_token_axes(*table, 2, shape, leading);
     plan.angle_heads = table->shape[table->axes - 2];
   }
-  if (key_cache) {
-    align_token_axes(call.cache.v, 2, shape, leading);
-    align_token_axes(call.cache.slots, 0, shape, leading);
-    for (Array* cache : {key_cache, &call.cache.values}) {
-      if (cache->axes == 3) insert_axis(*cache, 0);
-    }
-  }
+  align_token_axes(call.slots, 0, shape, leading);
 
   plan.token_axes = x.axes - 2;
   plan.tokens = 1;
@@ -114,6 +109,9 @@ bool goes_by_head(const Plan& plan) {
   bool transposed = false;
   for (const Side& side : plan.call.sides) {
     if (!side.x.present) continue;
+    if (is_float8(side.out) || settings_of(plan.call, &side - plan.call.sides).whole_projection) {
+      return false;
+    }
     for (const Array* array : {&side.x, &side.out, &side.dy}) {
       if (array->present && array->strides[array->axes - 1] != array->item_size) return false;
     }
@@ -121,17 +119,18 @@ bool goes_by_head(const Plan& plan) {
         heads_of(side) > 1 && std::abs(side.x.strides[heads - 1]) < std::abs(side.x.strides[heads]);
   }
   const bool fits = plan.slots <= kLongestRunHead && plan.token_shape[heads - 1] >= kRunTokens;
-  return transposed && fits && plan.angle_heads == 1 && !plan.call.settings.whole_projection;
+  return transposed && fits && plan.angle_heads == 1;
 }
 
-BatchShape batch_shape(const Plan& plan, const Side& side) {
-  const int64_t line = plan.by_head ? plan.run : heads_of(side);
+BatchShape batch_shape(const Plan& plan, int which) {
+  const Side& side = plan.call.sides[which];
+  const int64_t line = plan.by_head ? plan.run : heads_of(side), dim = dim_of(side);
   if (heads_of(side) == 0) return {};
-  const bool together = plan.call.settings.whole_projection;
-  const bool is_long = plan.head_dim > kLongestBatchHead || (together && line > kMostBatchHeads);
-  const int64_t fit = kBatchBytes / plan.head_dim / side.x.item_size / (1 + plan.call.backward);
+  const bool together = settings_of(plan.call, which).whole_projection;
+  const bool is_long = dim > kLongestBatchHead || (together && line > kMostBatchHeads);
+  const int64_t fit = kBatchBytes / dim / side.x.item_size / (1 + plan.call.backward);
   // Heads too wide to be compiled in need more company, to pay for starting on each chunk.
-  const int64_t fewest = is_long ? 1 : plan.head_dim > 256 ? 8 : 4;
+  const int64_t fewest = is_long ? 1 : dim > 256 ? 8 : 4;
   const int64_t wanted = std::clamp(fit, fewest, kMostBatchHeads / 2);  // rounding may double it
   const int64_t pieces = together ? 1 : std::max<int64_t>(1, (line + wanted / 2) / wanted);
   return {std::max<int64_t>(1, (wanted + line / 2) / line), divide_up(line, pieces), is_long};
@@ -139,33 +138,34 @@ BatchShape batch_shape(const Plan& plan, const Side& side) {
 
 // For a large result. Streaming gains nothing on lines just read, and needs each line filled at
 // once.
-Stores stores_for(const Plan& plan, const Array& x, const Array& out, bool can_stage) {
+Stores stores_for(const Plan& plan, int which) {
+  const Array &x = plan.call.sides[which].x, &out = plan.call.sides[which].out;
   if (out.data == x.data || out.strides[out.axes - 1] != out.item_size) return Stores::cached;
-  const Settings& s = plan.call.settings;
-  const int64_t part = s.interleaved ? s.rotary_dim : s.rotary_dim / 2;
-  int64_t offsets =
-      reinterpret_cast<std::intptr_t>(out.data) | (plan.head_dim | part) * out.item_size;
+  if (which == kValues && plan.copies_values) return Stores::streamed;
+  const Settings& s = settings_of(plan.call, which);
+  const int64_t part = s.interleaved ? s.rotary_dim : s.rotary_dim / 2, dim = x.shape[x.axes - 1];
+  int64_t offsets = reinterpret_cast<std::intptr_t>(out.data) | (dim | part) * out.item_size;
   for (int axis = 0; axis + 1 < out.axes; ++axis) offsets |= out.strides[axis];
   if (offsets % kCacheLine == 0) return Stores::streamed;
   const int line = out.axes - (plan.by_head ? 3 : 2);
-  const bool adjacent = out.shape[line] == 1 || out.strides[line] == plan.head_dim * out.item_size;
+  const bool adjacent = out.shape[line] == 1 || out.strides[line] == dim * out.item_size;
+  const bool can_stage = !plan.batches[which].is_long;
   return can_stage && adjacent && staging_pays() ? Stores::staged : Stores::cached;
 }
 
 void choose_stores(Plan& plan, int64_t bytes, bool fresh) {
   const Call& call = plan.call;
-  plan.stores[0] = plan.stores[1] = plan.value_stores = Stores::cached;
-  if (bytes * (1 + call.backward) < kStreamingBytes) return;
-  const bool paged = call.cache.slots.present;
-  for (int which : {0, 1}) {
+  plan.is_large = bytes * (1 + call.backward) >= kStreamingBytes;
+  for (int which : {0, 1, 2}) {
     const Side& side = call.sides[which];
-    if (!side.x.present) continue;
+    plan.stores[which] = is_float8(side.out) ? Stores::rounded : Stores::cached;
+    if (!plan.is_large || !side.x.present || is_float8(side.out)) continue;
     const int64_t size = plan.tokens * heads_of(side) * plan.head_dim * side.out.item_size;
+    const bool paged = call.slots.present && which > 0;
     // The system clears a new page through the cache, where ordinary stores then find it.
-    if (fresh && !(paged && which == 1) && request_huge_pages(side.out.data, size)) continue;
-    plan.stores[which] = stores_for(plan, side.x, side.out, !plan.batches[which].is_long);
+    if (fresh && !paged && request_huge_pages(side.out.data, size)) continue;
+    plan.stores[which] = stores_for(plan, which);
   }
-  if (paged) plan.value_stores = stores_for(plan, call.cache.v, call.cache.values, true);
 }
 
 }  // namespace
@@ -180,18 +180,20 @@ void Job::prepare(int max_threads, bool fresh) {
     plan_.frequencies = frequencies_->view();
   }
 
-  const int64_t heads =
-      heads_of(call.sides[0]) + heads_of(call.sides[1]) * (1 + call.cache.v.present);
-  const int64_t elements = plan_.tokens * heads * plan_.head_dim;
+  int64_t elements = 0;
+  for (const Side& side : call.sides) elements += plan_.tokens * heads_of(side) * dim_of(side);
   bytes_ = elements * (plan_.dtype == DType::f64 ? 8 : plan_.dtype == DType::f32 ? 4 : 2);
   if (elements == 0) plan_.tokens = 0;
 
   const int64_t rotated = call.settings.rotary_dim;
   plan_.slots = round_up(rotated, kWidestChunk) + round_up(plan_.head_dim - rotated, kWidestChunk);
+  const Side& values = call.sides[kValues];
+  plan_.slots = std::max(plan_.slots, round_up(dim_of(values), kWidestChunk));
+  plan_.copies_values = call.value_settings.kind == NormKind::none && !is_float8(values.out);
   plan_.by_head = goes_by_head(plan_);
   plan_.run = rotated && plan_.angle_heads * plan_.slots > kLongestRunHead ? 1 : kRunTokens;
   if (plan_.by_head) plan_.run = kRunTokensByHead;
-  for (int which : {0, 1}) plan_.batches[which] = batch_shape(plan_, call.sides[which]);
+  for (int which : {0, 1, 2}) plan_.batches[which] = batch_shape(plan_, which);
   choose_stores(plan_, bytes_, fresh);
   plan_.scratch = lay_out_scratch(plan_);
   plan_.sums = lay_out_sums(plan_);

@@ -33,9 +33,10 @@ struct Scratch {
   struct PerSide {
     int64_t weight, bias;    // multipliers and biases, times the query scale
     int64_t dweight, dbias;  // gradients of the last few tokens, each as far from its table
-  } sides[2];
+    int64_t live;            // 1 in the lanes that hold a channel
+  } sides[3];
   int64_t share;  // the tasks that the worker has left
-  int64_t angles, angle_parts, live;
+  int64_t angles, angle_parts;
   int64_t second_angles;  // those of each pair's second channel, from a full-width table
   int64_t axes;           // each pair's, in the place of its cosine
   int64_t row;            // a contiguous copy of a strided weight or table
@@ -55,7 +56,8 @@ struct BatchShape {
 enum class Stores {
   cached,
   streamed,
-  staged,  // streamed from a buffer, a batch at a time, since chunks do not fill whole lines
+  staged,   // streamed from a buffer, a batch at a time, since chunks do not fill whole lines
+  rounded,  // to float8, from a buffer in float32
 };
 
 // Byte offsets into a task's sums of weight gradients, in float64. They belong to the task, so that
@@ -63,7 +65,7 @@ enum class Stores {
 struct GradientSums {
   struct PerSide {
     int64_t dweight, dbias;
-  } sides[2];
+  } sides[3];
   int64_t size;
 };
 
@@ -75,16 +77,18 @@ struct Plan {
   DType dtype;
   int token_axes;
   int64_t token_shape[kMaxAxes];
-  int64_t tokens, head_dim;
-  int64_t slots;        // the length of one head's row in a table
-  int64_t run;          // how many neighbouring tokens are taken together
-  bool by_head;         // whether those are taken one head after another
-  int64_t angle_heads;  // how many rows of angles a token has
-  bool full_table;      // it has an entry for each channel, and not for each pair
-  BatchShape batches[2];
+  int64_t tokens, head_dim;  // the second is of queries and keys
+  int64_t slots;             // the length of one head's row in a table
+  int64_t run;               // how many neighbouring tokens are taken together
+  bool by_head;              // whether those are taken one head after another
+  int64_t angle_heads;       // how many rows of angles a token has
+  bool full_table;           // it has an entry for each channel, and not for each pair
+  BatchShape batches[3];
   int workers, tasks;
   int64_t task_tokens;  // of each task but the last
-  Stores stores[2], value_stores;
+  Stores stores[3];
+  bool is_large;       // its results are not worth keeping in the cache
+  bool copies_values;  // bit for bit, with no arithmetic
   Frequencies frequencies;
   Scratch scratch;
   GradientSums sums;

@@ -36,28 +36,28 @@ Scratch lay_out_scratch(const Plan& plan) {
   };
   Scratch scratch;
   scratch.share = offsets.take(1, kCacheLine, 1);
-  int64_t heads = 0, staged_heads = 0;
-  int item_size = 0;
-  for (int which : {0, 1}) {
+  int64_t token_bytes = 0, staged_bytes = 0;
+  for (int which : {0, 1, 2}) {
     const Side& side = plan.call.sides[which];
-    const int64_t weights = std::max<int64_t>(1, rows_of(side.weight));
-    const int64_t biases = std::max<int64_t>(1, rows_of(side.bias));
+    const int64_t weights = std::max<int64_t>(side.x.present, rows_of(side.weight));
+    const int64_t biases = std::max<int64_t>(side.x.present, rows_of(side.bias));
     scratch.sides[which] = {table(weights, real), table(biases, real), table(weights, recent),
-                            table(biases, recent)};
-    heads = std::max(heads, heads_of(side));
-    item_size = std::max(item_size, side.x.item_size);
-    if (const BatchShape& batch = plan.batches[which]; plan.stores[which] == Stores::staged) {
-      staged_heads = std::max(staged_heads, batch.lines * batch.heads);
+                            table(biases, recent), table(side.x.present, real)};
+    token_bytes = std::max(token_bytes, heads_of(side) * dim_of(side) * side.x.item_size);
+    if (const Stores stores = plan.stores[which]; stores >= Stores::staged) {
+      const int64_t heads = plan.batches[which].lines * plan.batches[which].heads;
+      const int item_size = stores == Stores::rounded ? 4 : side.x.item_size;
+      staged_bytes = std::max(staged_bytes, heads * dim_of(side) * item_size);
     }
   }
   scratch.angles = table(plan.call.settings.rotary_dim ? plan.run * plan.angle_heads : 0, real);
   scratch.second_angles = table(plan.full_table ? plan.run * plan.angle_heads : 0, real);
-  for (int64_t* row : {&scratch.live, &scratch.row, &scratch.axes}) *row = table(1, real);
+  for (int64_t* row : {&scratch.row, &scratch.axes}) *row = table(1, real);
   scratch.angle_parts = table(plan.frequencies.exact ? kCoarseRows + kFinePositions : 0, real);
-  scratch.staging = offsets.take(staged_heads, plan.head_dim, item_size);
+  scratch.staging = offsets.take(1, staged_bytes + 2 * kCacheLine, 1) + kCacheLine;  // see float8.h
   // Most calls never touch these, and so never pay for their pages.
   for (int64_t* token : {&scratch.x, &scratch.dy, &scratch.out, &scratch.rescaled}) {
-    *token = offsets.take(heads, plan.head_dim, item_size);
+    *token = offsets.take(1, token_bytes, 1);
   }
   scratch.size = offsets.size();
   return scratch;
@@ -66,7 +66,7 @@ Scratch lay_out_scratch(const Plan& plan) {
 GradientSums lay_out_sums(const Plan& plan) {
   Offsets offsets;
   GradientSums sums;
-  for (int which : {0, 1}) {
+  for (int which : {0, 1, 2}) {
     const Side& side = plan.call.sides[which];
     sums.sides[which] = {offsets.take(rows_of(side.dweight), plan.slots, sizeof(double)),
                          offsets.take(rows_of(side.dbias), plan.slots, sizeof(double))};

@@ -13,5 +13,15 @@ inline int64_t heads_of(const Side& side) {
   return side.x.present ? side.x.shape[side.x.axes - 2] : 0;
 }
 
+inline int64_t dim_of(const Side& side) {
+  return side.x.present ? side.x.shape[side.x.axes - 1] : 0;
+}
+
+inline const Settings& settings_of(const Call& call, int side) {
+  return side == kValues ? call.value_settings : call.settings;
+}
+
+inline bool is_float8(const Array& array) { return array.present && array.item_size == 1; }
+
 }  // namespace
 }  // namespace qknorm

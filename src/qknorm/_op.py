@@ -9,7 +9,16 @@ from typing import Any
 
 from ._frontends import Frontend, frontend_of
 from ._spec.axes import explained, swapped, swapped_rope
-from ._spec.call import Arrays, Cache, Call, Options, Results, rms_norm_settings
+from ._spec.call import (
+    Arrays,
+    Cache,
+    Call,
+    Options,
+    Results,
+    arrays_and_numbers,
+    cache_settings,
+    rms_norm_settings,
+)
 from ._spec.outputs import as_pair, check_writes
 from ._spec.settings import GEMMA_NORM, Array, Norm, Rope, RopeTable
 from ._spec.validate import check_cache, check_operands, check_qk_norm, lengths_differ
@@ -65,7 +74,7 @@ def qk_norm(
         flag("heads_first", heads_first)
     given = (q, k, q_weight, k_weight, q_bias, k_bias, positions)
     stage = _stage if heads_first is False else _stage_heads_first
-    return stage(given, rope, query_scale, norm, out, None)
+    return stage(given, rope, query_scale, norm, out)
 
 
 def qk_norm_into_cache(
@@ -86,27 +95,40 @@ def qk_norm_into_cache(
     k_bias: Array | None = None,
     out: Array | None = None,
     heads_first: bool = False,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
+    v_norm: Norm | None = None,
 ) -> Array:
     """`qk_norm` for a server: return the queries, and put the keys and values into a paged cache.
 
     It takes NumPy and PyTorch arrays, without autograd. The other arguments are `qk_norm`'s.
 
     Args:
-        v: Shaped like `k`. It is stored as it is.
-        k_cache: `[blocks, block_size, Hkv, d]` or `[slots, Hkv, d]`, with any strides.
+        v: Shaped like `k`, but for its width.
+        k_cache: `[blocks, block_size, Hkv, d]` or `[slots, Hkv, d]`, with any strides. It has the
+            dtype of `k`, `float8_e4m3fn` or `float8_e5m2`.
         v_cache: The same for the values.
         slots: Integers, `[..., T]`: each token's place in the caches. A negative one is padding.
-        out: Takes the queries, and may be `q`.
+        out: Takes the queries. It may be `q`, or float8.
+        k_scale: A float8 cache holds `k / k_scale`. It is a number, or a float32 array with one
+            entry or one for each head.
+        v_scale: The same for the values.
+        v_norm: Normalises the values, with no weight.
 
     Raises:
-        ValueError: As for `qk_norm`, or a slot is past the end. On a GPU such a slot is skipped.
+        ValueError: As for `qk_norm`, or a slot is past the end. On a GPU nothing is stored for such
+            a token, and its query is NaN.
     """
     if heads_first is not False:
         flag("heads_first", heads_first)
     given = (q, k, q_weight, k_weight, q_bias, k_bias, positions)
     stage = _stage if heads_first is False else _stage_heads_first
     pair = None if out is None else (out, None)
-    return stage(given, rope, query_scale, norm, pair, (v, slots, k_cache, v_cache))[0]
+    scales: Arrays = (None, None)
+    if k_scale is not None or v_scale is not None:
+        scales, (k_scale, v_scale) = arrays_and_numbers(k_scale, v_scale)
+    cache = (v, slots, k_cache, v_cache) + scales  # noqa: RUF005
+    return stage(given, rope, query_scale, norm, pair, cache, (k_scale, v_scale, v_norm))[0]
 
 
 def rms_norm(
@@ -142,7 +164,8 @@ def _stage(
     query_scale: float,
     norm: Norm | None,
     out: Arrays | None,
-    cache: Arrays | None,
+    cache: Arrays | None = None,
+    cache_options: Any = (),
 ) -> Any:
     """`given` is the operands without the table."""
     frontend = frontend_of("q", given[0])
@@ -152,6 +175,7 @@ def _stage(
         options = (query_scale, norm, rope.rotary_dim, rope.interleaved, type(rope))
     else:
         arrays = given + _NO_TABLE
+    options += cache_options
 
     if (results := frontend.lookup_and_run(arrays, out, options, cache)) is not None:
         return results
@@ -160,10 +184,10 @@ def _stage(
         check_qk_norm(frontend, operands, rope, query_scale, norm),
         operands,
         out=None if out is None else Results(*out),
-        cache=None if cache is None else Cache(*cache),
     )
-    if call.cache is not None:
-        check_cache(frontend, operands, call.cache)
+    if cache is not None:
+        call = call._replace(cache=Cache(*cache), cache_settings=cache_settings(*cache_options))
+        check_cache(frontend, operands, Cache(*cache), cache_options)
     check_writes(frontend, call)
     if not lengths_differ(operands):
         return _run(frontend, call, options)
@@ -171,7 +195,7 @@ def _stage(
     def alone(side: str, scale: float) -> Array:
         x, weight, bias = operands.of_side(side)
         into = None if call.out is None else (getattr(call.out, side), None)
-        return _stage((x, None, weight, None, bias, None, None), None, scale, norm, into, None)[0]
+        return _stage((x, None, weight, None, bias, None, None), None, scale, norm, into)[0]
 
     return alone("q", query_scale), alone("k", 1.0)
 
@@ -182,13 +206,15 @@ def _stage_heads_first(
     query_scale: float,
     norm: Norm | None,
     out: Arrays | None,
-    cache: Arrays | None,
+    cache: Arrays | None = None,
+    cache_options: Any = (),
 ) -> Any:
     views = (swapped(given[0]), swapped(given[1]), *given[2:])
     out_views = None if out is None else (swapped(out[0]), swapped(out[1]))
     cache = None if cache is None else (swapped(cache[0]), *cache[1:])
+    rope = swapped_rope(rope, given[0])
     try:
-        results = _stage(views, swapped_rope(rope, given[0]), query_scale, norm, out_views, cache)
+        results = _stage(views, rope, query_scale, norm, out_views, cache, cache_options)
     except ValueError as error:
         raise explained(error) from None
     return (swapped(results[0]), swapped(results[1])) if out is None else out

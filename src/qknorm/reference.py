@@ -1,19 +1,29 @@
 """The executable specification: the op in plain NumPy and float64.
 
-Arguments are those of `qknorm.qk_norm` and `qknorm.rms_norm`, without `out`. Anything that
+Arguments are those of the functions of the same names in `qknorm`, without `out`. Anything that
 `numpy.asarray` takes is accepted, and results are float64.
 """
+
+from math import prod
+from typing import Any
 
 import numpy as np
 
 from ._spec import ndarrays
 from ._spec.axes import swapped
-from ._spec.call import Operands, rms_norm_settings
+from ._spec.call import Cache, Operands, arrays_and_numbers, cache_settings, rms_norm_settings
 from ._spec.settings import GEMMA_NORM, Array, FullTable, Norm, Rope, RopeTable
-from ._spec.validate import check_operands, check_positions, check_qk_norm
+from ._spec.validate import (
+    FLOAT8_MAX,
+    check_cache,
+    check_operands,
+    check_positions,
+    check_qk_norm,
+    check_slots,
+)
 from ._util.values import flag
 
-__all__ = ["qk_norm", "rms_norm"]
+__all__ = ["qk_norm", "qk_norm_into_cache", "rms_norm"]
 
 
 def qk_norm(
@@ -51,7 +61,7 @@ def qk_norm(
         theta = p / rope.factor * np.asarray(frequencies)
         cos, sin = rope.magnitude * np.cos(theta), rope.magnitude * np.sin(theta)
     elif positions is not None:
-        check_positions(positions, cos)
+        check_positions(positions, len(cos))
         cos, sin = cos[positions], sin[positions]
     if rope is not None and cos.ndim < q.ndim:
         cos, sin = cos[..., None, :], sin[..., None, :]  # the same for every head
@@ -78,6 +88,40 @@ def qk_norm(
     q = stage(q, q_weight, q_bias) * query_scale
     k = None if k is None else stage(k, k_weight, k_bias)
     return (swapped(q), swapped(k)) if heads_first else (q, k)
+
+
+def qk_norm_into_cache(
+    q: Array,
+    k: Array,
+    v: Array,
+    q_weight: Array | None = None,
+    k_weight: Array | None = None,
+    *,
+    k_cache: Array,
+    v_cache: Array,
+    slots: Array,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
+    v_norm: Norm | None = None,
+    heads_first: bool = False,
+    **settings: Any,
+) -> Array:
+    """Return the queries, and round each key and value into its slot of a NumPy cache."""
+    queries, keys = qk_norm(q, k, q_weight, k_weight, heads_first=heads_first, **settings)
+    arrays = [np.asarray(x) for x in (q, k, v, keys)]
+    q, k, v, keys = map(swapped, arrays) if heads_first else arrays
+    scales, numbers = arrays_and_numbers(k_scale, v_scale)
+    cache_settings(*numbers, v_norm)
+    check_cache(ndarrays, Operands(q, k), Cache(v, slots, k_cache, v_cache, *scales), numbers)
+    check_slots(slots, prod(k_cache.shape[:-2]))
+
+    values, slots = qk_norm(v, None, norm=v_norm)[0], slots.reshape(q.shape[:-2])
+    for cache, x, scale in ((k_cache, keys, k_scale), (v_cache, values, v_scale)):
+        if largest := FLOAT8_MAX.get(cache.dtype.name):
+            divisor = np.float32(1 if scale is None else scale).reshape(-1, 1)
+            x = np.clip(x.astype(np.float32) / divisor, -largest, largest)
+        cache[np.unravel_index(slots[slots >= 0], cache.shape[:-2])] = x[slots >= 0]
+    return queries
 
 
 def rms_norm(

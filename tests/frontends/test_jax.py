@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends import map_arrays
-from cases import random_call
+from cases import random_call, with_axes
 from jax.test_util import check_grads
 from oracle import check_forward, check_gradients
 from processes import output_of
@@ -275,3 +275,16 @@ def test_vmap_with_a_table_that_has_heads_or_is_looked_up(table, axis):
         np.testing.assert_allclose(
             y, reference.qk_norm(x, None, rope=one, positions=positions)[0], atol=1e-5
         )
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_vmap_keeps_a_tokens_several_positions_together(axis):
+    rope = with_axes(qknorm.Rope(), 4)
+    arguments, _ = random_call(tokens=(3, 3), heads=(2,), d=8, rope=rope)
+    q, positions = arguments["q"], arguments["positions"]
+    given = positions[:, 0] if axis is None else np.moveaxis(positions, 1, axis)
+    function = jax.vmap(lambda q, p: qknorm.qk_norm(q, None, rope=rope, positions=p)[0], (0, axis))
+    whole = positions[:, :1] if axis is None else positions
+    expected = reference.qk_norm(q, None, rope=rope, positions=whole)[0]
+    np.testing.assert_allclose(function(q, given), expected, atol=1e-5)
+    assert kernel_calls(function, q, given) == 1

@@ -1,13 +1,16 @@
 """The op inside PyTorch's machinery."""
 
+import contextlib
 import dataclasses
 import io
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from backends import map_arrays
-from cases import listed, random_call
+from cases import cache_call, listed, random_call, with_axes
 from oracle import check_forward
 from processes import output_of
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -20,6 +23,7 @@ from torch_calls import LEAVES, check_training_step, operator_arguments, tensors
 import qknorm
 import qknorm.torch
 from qknorm import Norm, Rope, RopeTable, reference
+from qknorm._frontends.torch import plain
 
 CONFIG = dataclasses.replace(
     qknorm.preset("gemma3-4b")[5], num_heads=4, num_kv_heads=2, head_dim=64, query_scale=0.37
@@ -358,3 +362,75 @@ def test_compile_takes_frequencies_and_heads_first_through_both_passes():
     check_training_step(
         torch.compile(stage, fullgraph=True, backend="aot_eager"), arguments, upstream
     )
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="PyTorch 2.14 saved it")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_program_that_release_0_1_exported_still_runs(compiled):
+    module = torch.export.load(Path(__file__).parents[1] / "formats" / "exported-0.1.pt2").module()
+    qkv, positions, pool = torch.randn(3, 2, 1, 4), torch.tensor([3, 1]), torch.zeros(2, 4, 1, 4)
+    found = (torch.compile(module) if compiled else module)(qkv, positions, pool)
+    q, k = map(torch.from_numpy, reference.qk_norm(*qkv[:2], rope=Rope(), positions=positions))
+    assert_close([*found, *pool[:, positions]], [q.float(), q.float(), k.float(), qkv[2]])
+
+
+@pytest.mark.filterwarnings("ignore:qknorm runs plain")
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("position", [-1, 50])
+def test_a_position_outside_a_table_that_is_being_trained_is_refused(position, compiled):
+    tensors = tensors_of(random_call(table="positions")[0])
+    tensors["rope"].cos.requires_grad_()
+    function = torch.compile(
+        qknorm.qk_norm, fullgraph=True, backend="aot_eager", disable=not compiled
+    )
+    function(**tensors)
+    tensors["positions"][1, 2] = position
+    with pytest.raises(ValueError, match=f"positions holds {position}"):
+        function(**tensors)
+
+
+@pytest.mark.parametrize("offset", [0, 16])
+@pytest.mark.parametrize("name", ["q", "k_weight", "positions", "v", "k_cache", "out"])
+def test_a_tensor_whose_storage_was_freed_is_refused_on_a_repeated_call_too(name, offset):
+    tensors = map_arrays(to_torch, cache_call())
+    tensors["out"] = torch.empty_like(tensors["q"])
+    x = tensors[name]
+    tensors[name] = torch.cat([x.new_zeros(offset), x.flatten()])[offset:].view(x.shape)
+    qknorm.qk_norm_into_cache(**tensors)
+    tensors[name].untyped_storage().resize_(0)
+    for context in (contextlib.nullcontext, contextlib.nullcontext, Watching):
+        if context is Watching and name == "out":  # which PyTorch's own `copy_` writes
+            continue
+        with context(), pytest.raises(ValueError, match=f"{name} has .* storage was freed"):
+            qknorm.qk_norm_into_cache(**tensors)
+
+
+def test_a_weight_that_is_freed_before_the_backward_pass_is_refused():
+    x, weight = torch.randn(3, 8, requires_grad=True), torch.zeros(24)[16:]
+    qknorm.rms_norm(x, weight).backward(torch.ones(3, 8))
+    y = qknorm.rms_norm(x, weight)
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"weight has .* storage was freed"):
+        y.backward(torch.ones(3, 8))
+
+
+def test_a_profile_has_one_event_for_each_pass_on_a_first_call_and_on_a_later_one():
+    step = map_arrays(to_torch, cache_call(d=22))
+    with torch.profiler.profile() as profile:
+        for _ in range(2):
+            check_training_step(qknorm.qk_norm, *random_call(d=22))
+            qknorm.qk_norm_into_cache(**step)
+    names = [event.name for event in profile.events() if event.name.startswith("qknorm")]
+    assert names == ["qknorm_forward", "qknorm_backward", "qknorm_into_cache"] * 2
+
+
+def test_plain_code_takes_listed_frequencies_and_axes_to_a_device_without_a_copy_from_the_host():
+    arguments, _ = random_call(rope=with_axes(listed(32), 32))
+    with Watching() as watching:
+        tensors = map_arrays(lambda x: to_torch(x).to("meta"), arguments)
+        watching.seen.clear()
+        with mock.patch.object(torch.Tensor, "new_tensor", side_effect=AssertionError):
+            qknorm.qk_norm(**tensors)
+    assert "aten.cos.default" in watching.seen and "aten.lift_fresh.default" not in watching.seen
+    with mock.patch.object(torch.Tensor, "is_cpu", False):  # the same route, with values
+        assert plain._on_device((0.1, -3), torch.zeros(1).double()).tolist() == [0.1, -3]

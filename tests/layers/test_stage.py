@@ -122,3 +122,30 @@ def test_the_nnx_module_trains_under_jit_in_its_param_dtype():
     assert [x.dtype for x in jax.tree.leaves(grads)] == [jnp.bfloat16] * 2
     assert_close(grads["q_norm"]["scale"][...], reference.qk_norm(Q, K)[0].sum((0, 1, 2)), 2**-7)
     assert not grads["k_norm"]["scale"][...].any()
+
+
+def test_without_weights_there_is_a_norm_and_no_parameter(framework):
+    stage = framework.QKNorm(head_dim=8, rope=Rope(), weights=False)
+    assert framework.randomise(stage) == []
+    found = stage(*map(framework.wrap, (Q, K, POSITIONS)))
+    expected = reference.qk_norm(Q, K, rope=Rope(), positions=POSITIONS)
+    for y, exact in zip(found, expected, strict=True):
+        np.testing.assert_allclose(framework.unwrap(y), exact, atol=1e-5)
+    with pytest.raises(ValueError, match="weights=False would have no effect"):
+        framework.QKNorm(head_dim=8, norm=None, weights=False)
+    with pytest.raises(TypeError, match="weights must be True or False"):
+        framework.QKNorm(head_dim=8, weights=None)
+
+
+def test_nnx_weights_take_an_initialiser_with_its_sharding():
+    start = nnx.with_partitioning(nnx.initializers.constant(0.5), ("model",))
+    settings = {"head_dim": 8, "num_heads": 4, "norm": WHOLE, "scale_init": start}
+    with jax.set_mesh(jax.make_mesh((1,), ("model",), (jax.sharding.AxisType.Auto,))):
+        stage = qknorm.nnx.QKNorm(**settings, rngs=nnx.Rngs(0))
+    for norm in (stage.q_norm, stage.k_norm):
+        assert norm.scale[...].tolist() == [0.5] * 32
+        assert norm.scale[...].sharding.spec == jax.P("model")
+    with pytest.raises(TypeError, match="rngs is None"):
+        qknorm.nnx.QKNorm(**settings)
+    with pytest.raises(ValueError, match="scale_init would have no effect"):
+        qknorm.nnx.QKNorm(**settings, weights=False)

@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from backends import BF16, NUMPY_KERNELS, NumPy, aligned_nans, map_arrays
+from backends import BF16, FLOAT8, NUMPY_KERNELS, NumPy, aligned_nans, map_arrays
 from cases import VARIANTS, cache_call, check_caches, listed, same_bits, without_cache
 from oracle import check_forward
 from torch_backends import Torch, from_torch, to_torch
 from triton_backends import HAS_TRITON, interpreter
 
 import qknorm
+from qknorm import Norm
 from qknorm._frontends.torch import fallback
 
 
@@ -28,7 +29,9 @@ def check_step(backend, arguments, **more):
     return q
 
 
-@pytest.mark.parametrize("variant", ["gemma", "frequencies-d80", "looked-up-d96", "everything"])
+@pytest.mark.parametrize(
+    "variant", ["gemma", "frequencies-d80", "looked-up-d96", "full-table", "axes", "everything"]
+)
 def test_keys_and_values_reach_their_slots(writer, dtype, variant):
     check_step(writer, cache_call(dtype, **VARIANTS[variant]))
 
@@ -100,8 +103,11 @@ def test_a_slot_past_the_end_is_refused_each_time_before_anything_is_written(wri
     arguments = cache_call(slots=np.full((2, 5), -1))
     writer.forward(**arguments)  # which stores the call
     arguments["slots"][...] = np.arange(7, 17).reshape(2, 5)
-    if "triton" in writer.name:  # a GPU skips it
-        check_step(writer, arguments)
+    if "triton" in writer.name and "rehearsal" not in writer.name:  # a GPU would have to wait
+        q, k = writer.forward(**without_cache(arguments))
+        q[1, 4] = np.nan
+        np.testing.assert_array_equal(writer.forward(**arguments)[0], q)
+        check_caches(arguments, k)
         return
     out = np.zeros_like(arguments["q"])
     for _ in range(2):
@@ -114,12 +120,31 @@ def ones(*shape, dtype=np.float32):
     return np.ones(shape, dtype)
 
 
+SMALL = {"v_cache": ones(4, 4, 2, 64, dtype=FLOAT8[0])}
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
         ({"k": None, "k_weight": None}, TypeError, "k must be .*but got None"),
         ({"v": None}, TypeError, "v must be .*but got None"),
-        ({"v": ones(2, 5, 2, 32)}, ValueError, r"v has shape \(2, 5, 2, 32\)"),
+        ({"v": ones(2, 5, 1, 64)}, ValueError, r"v has shape \(2, 5, 1, 64\)"),
+        ({"v": ones(2, 5, 2, 32)}, ValueError, r"v_cache has .* must be \[slots, 2, 32\]"),
+        ({"v": ones(2, 5, 2, 64, dtype=FLOAT8[0])}, TypeError, "v has dtype float8_e4m3fn"),
+        ({"k_scale": 1.0}, ValueError, "k_scale would have no effect"),
+        ({"v_scale": ones(1)}, ValueError, "v_scale would have no effect"),
+        ({"k_scale": 0}, ValueError, "k_scale must be positive"),
+        ({"k_scale": 1e-50}, ValueError, "k_scale must lie in the normal range of float32"),
+        ({"v_scale": [1.0]}, TypeError, "v_scale must be a number"),
+        (SMALL | {"v_scale": ones(3)}, ValueError, r"v_scale has shape \(3,\)"),
+        (SMALL | {"v_scale": ones(2, dtype=BF16)}, TypeError, "v_scale has dtype bfloat16"),
+        (
+            {"v_cache": ones(4, 4, 2, 64, dtype="float8_e4m3fnuz")},
+            TypeError,
+            "v_cache has dtype|convert",
+        ),
+        ({"v_norm": "rms"}, TypeError, "v_norm must be a Norm"),
+        ({"v_norm": Norm(after_rope=True)}, ValueError, "after_rope=True, which would have no"),
         ({"k": ones(2, 6, 2, 64), "rope": None, "positions": None}, ValueError, "k has 6 tokens"),
         ({"k_cache": ones(4, 2, 4, 64)}, ValueError, r"must be \[slots, 2, 64\]"),
         ({"k_cache": ones(4, 4, 2, 64, dtype=BF16)}, TypeError, "k_cache has dtype bfloat16"),

@@ -11,9 +11,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from backends import DTYPES, NUMPY_KERNELS, map_arrays
-from cases import check_caches, listed, random_call, same_bits, scattered
-from oracle import Side, check_forward, check_gradients, f64
+from backends import DTYPES, FLOAT8, NUMPY_KERNELS, map_arrays
+from cases import check_caches, listed, random_call, same_bits, scattered, with_axes
+from oracle import Side, check_cache_call, check_forward, check_gradients, f64
 from torch_backends import TORCH_KERNELS, to_torch
 
 from qknorm import Norm, Rope, RopeTable
@@ -35,6 +35,8 @@ def valid_call(pick, seed):
         )
         if pick.random() < 0.2:
             rope = listed(rope.rotary_dim // 2, interleaved=rope.interleaved, magnitude=1.1)
+        if pick.random() < 0.2:
+            rope = with_axes(rope, rope.rotary_dim // 2, pick.choice([2, 3, 7]))
     if pick.random() < 0.9:
         norm = Norm(
             kind=pick.choice(["rms", "rms", "layer"]),
@@ -54,6 +56,7 @@ def valid_call(pick, seed):
         norm=norm,
         per_head=pick.random() < 0.3,
         table=table,
+        full=pick.random() < 0.4,
         weight_dtype=pick.choice([None, np.float32]),
         seed=seed,
     )
@@ -151,6 +154,21 @@ def fills_a_cache(pick, backend, arguments, results):
         assert all((x == 7).all() for x in caches.values())
     assert same_bits(backend.forward(**arguments, slots=slots)[0], results[0])
     check_caches(arguments | {"slots": slots}, results[1])
+
+    arguments["v"] = np.resize(v, (*v.shape[:-1], pick.choice([v.shape[-1], pick.randint(1, 150)])))
+    kind, extent = pick.choice(["rms", "layer"]), pick.choice(["head", "projection"])
+    arguments["v_norm"] = pick.choice([None, Norm(kind=kind, extent=extent)])
+    for side in "kv":
+        stored, x = pick.choice([k.dtype, *FLOAT8]), arguments[side]
+        cache = np.full((*shape[:-1], x.shape[-1]), 7, stored)
+        arguments[f"{side}_cache"] = scattered(cache, rng) if backend in NUMPY_KERNELS else cache
+        if stored in FLOAT8:
+            scales = laid_out(pick, rng.uniform(1e-3, 2, x.shape[-2]).astype(np.float32))
+            arguments[f"{side}_scale"] = pick.choice([None, 0.01, scales, scales[:1]])
+    out = pick.choice([None, np.zeros(arguments["q"].shape, pick.choice(FLOAT8))])
+    check_cache_call(
+        backend.forward(**arguments, slots=slots, out=out)[0], arguments | {"slots": slots}
+    )
 
 
 def rotation_swamps_the_spread(arguments):

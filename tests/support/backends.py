@@ -17,6 +17,7 @@ from qknorm._spec.call import Operands, rms_norm_settings
 from qknorm._spec.validate import check_qk_norm
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT8 = [np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)]
 DTYPES = [np.dtype("float32"), BF16, np.dtype("float16"), np.dtype("float64")]
 DIFFERENTIABLE = ("q", "k", "q_weight", "k_weight", "q_bias", "k_bias")
 
@@ -29,7 +30,8 @@ def map_arrays(function, value):
         return tuple(map_arrays(function, x) for x in value)
     if isinstance(value, qknorm.RopeTable):
         return replace(value, **map_arrays(function, {"cos": value.cos, "sin": value.sin}))
-    return function(value) if hasattr(value, "shape") else value
+    is_array = hasattr(value, "shape") and not isinstance(value, np.generic)
+    return function(value) if is_array else value
 
 
 def call_op(arguments):

@@ -82,17 +82,20 @@ def same_bits(a, b):
     return a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes()
 
 
-def cache_call(dtype=np.float32, *, shape=(4, 4), slots=None, **options):
-    """The arguments of a `qk_norm_into_cache` call, with caches that hold sevens."""
+def cache_call(dtype=np.float32, *, shape=(4, 4), slots=None, v_dim=None, stored=None, **options):
+    """The arguments of a `qk_norm_into_cache` call, with caches of `stored` that hold sevens."""
     arguments, (_, v) = random_call(dtype, **options)
+    v = v if v_dim is None else np.resize(v, (*v.shape[:-1], v_dim))
     if slots is None:  # padding, a run across the end of a block, and stragglers
         slots = np.array([[-1, 2, 3, 4, 5], [15, 9, -5, 0, 8]])
-    caches = {name: np.full((*shape, *v.shape[-2:]), 7, dtype) for name in ("k_cache", "v_cache")}
-    return arguments | caches | {"v": v, "slots": slots}
+    for name, x in (("k_cache", arguments["k"]), ("v_cache", v)):
+        arguments[name] = np.full((*shape, *x.shape[-2:]), 7, stored or dtype)
+    return arguments | {"v": v, "slots": slots}
 
 
 def without_cache(arguments):
-    return {n: x for n, x in arguments.items() if n not in ("v", "slots", "k_cache", "v_cache")}
+    own = "v", "slots", "k_cache", "v_cache", "k_scale", "v_scale", "v_norm"
+    return {name: x for name, x in arguments.items() if name not in own}
 
 
 def check_caches(arguments, keys):

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from backends import BF16, differentiable, map_arrays
-from cases import random_call
+from cases import ROPE, random_call, with_axes
 from oracle import check_forward, check_gradients
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -102,6 +102,9 @@ for name, check in {
     "positions_without_a_batch": partial(
         op_matches_the_maths, [SEQUENCE], change=lambda a: {"positions": a["positions"][0]}
     ),
+    "axes_by_batch": partial(op_matches_the_maths, [BATCH], rope=with_axes(ROPE, 4)),
+    "axes_by_sequence": partial(op_matches_the_maths, [SEQUENCE], rope=with_axes(ROPE, 4)),
+    "full_table": partial(op_matches_the_maths, [SEQUENCE], table=True, full=True),
     "table": partial(op_matches_the_maths, [SEQUENCE], table=True),
     "table_with_heads": partial(op_matches_the_maths, [HEADS], heads=(6, 6), table="heads"),
     "looked_up_table": partial(op_matches_the_maths, [SEQUENCE], tokens=(2, 50), table="positions"),

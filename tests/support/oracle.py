@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 import numpy as np
+from cases import without_cache
+from ml_dtypes import finfo
 
 import qknorm
 from qknorm import reference
@@ -147,3 +149,28 @@ def check_gradients(found, upstream, arguments):
 def conforms(backend, arguments, upstream):
     check_forward(backend.forward(**arguments), arguments)
     check_gradients(backend.gradients(upstream, **arguments), upstream, arguments)
+
+
+def is_rounded(got, call, side, scale=None):
+    """Where `got` is what some value within float32's tolerance of the exact one rounds to."""
+    exact, maths = reference.qk_norm(**call)["qk".index(side)], Side(call, side)
+    allowed = maths.limit(np.dtype("f4")) * maths.peak(exact) * maths.conditioning
+    largest, scale = float(finfo(got.dtype).max), f64(1 if scale is None else scale).reshape(-1, 1)
+    low, high = (
+        f64(np.clip((exact + error) / scale, -largest, largest).astype(got.dtype))
+        for error in (-allowed, allowed)
+    )
+    return (low <= f64(got)) & (f64(got) <= high)
+
+
+def check_cache_call(q, arguments):
+    """The queries, and caches that held sevens, in any dtype and with any norm of the values."""
+    call, slots = without_cache(arguments), arguments["slots"]
+    assert is_rounded(q, call, "q").all()
+    values = {"q": arguments["v"], "k": None, "norm": arguments.get("v_norm")}
+    for name, source, side in (("k", call, "k"), ("v", values, "q")):
+        cache = arguments[f"{name}_cache"]
+        cache = cache.reshape(-1, *cache.shape[-2:])
+        right = is_rounded(cache[slots], source, side, arguments.get(f"{name}_scale"))
+        assert right[slots >= 0].all(), f"{name}_cache"
+        assert (np.delete(cache, slots[slots >= 0], 0) == 7).all()

@@ -3,27 +3,30 @@
 import contextlib
 from unittest import mock
 
-import numpy as np
 import torch
-from backends import BF16, ISAS, Backend, call_op, differentiable
+from backends import BF16, FLOAT8, ISAS, Backend, call_op, differentiable
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from qknorm._frontends.torch import devices, fallback
 from qknorm._kernels.cpu import kernel
+
+_ADDED = {getattr(torch, dtype.name): dtype for dtype in (BF16, *FLOAT8)}  # by ml_dtypes
 
 
 def to_torch(x):
     """Shares memory and strides, unless PyTorch cannot express them."""
     if any(stride < 0 for stride in x.strides) or not x.flags.writeable:
         x = x.copy()
-    if x.dtype == BF16:
-        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+    if x.dtype in _ADDED.values():
+        return torch.from_numpy(x.view(f"i{x.itemsize}")).view(getattr(torch, x.dtype.name))
     return torch.from_numpy(x)
 
 
 def from_torch(x):
     x = x.detach().cpu()
-    return x.view(torch.int16).numpy().view(BF16) if x.dtype == torch.bfloat16 else x.numpy()
+    if x.dtype in _ADDED:
+        return x.view(torch.int16 if x.itemsize == 2 else torch.int8).numpy().view(_ADDED[x.dtype])
+    return x.numpy()
 
 
 class Torch(Backend):

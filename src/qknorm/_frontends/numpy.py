@@ -44,7 +44,7 @@ def run(call: Call, options: Options | None) -> Arrays:
     operands, out, cache = call.operands, call.out, call.cache
     makes_k = operands.k is not None and cache is None
     allocators = _allocator(operands.q), _allocator(operands.k) if makes_k else None
-    prepared = PreparedCall(call.settings, allocators)
+    prepared = PreparedCall(call.settings, allocators, cache_settings=call.cache_settings)
     if options is not None:
         kernel.store(operands, out, None, options, False, prepared, cache)
     out_arrays, cache_arrays = out and _as_ndarrays(out), cache and _as_ndarrays(cache)

@@ -14,6 +14,14 @@ def lookup_and_run(
     threads: int,
     cache: Arrays | None = None,
 ) -> Any: ...
+def is_stored(
+    operands: Arrays,
+    out: Arrays | None,
+    upstream: Arrays | None,
+    options: Options,
+    grad_enabled: bool,
+    cache: Arrays | None = None,
+) -> bool: ...
 
 # The arrays of these two must have passed validation.
 def store(

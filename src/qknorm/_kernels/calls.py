@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from .._spec.call import Arrays, Settings
+from .._spec.call import Arrays, CacheSettings, Settings
 from .._spec.settings import Array
 
 Allocator: TypeAlias = Callable[[], Array]
@@ -22,3 +22,4 @@ class PreparedCall(NamedTuple):
     allocators: tuple[Allocator | None, ...]
     after: Callable[..., Arrays] | None = None
     launch: Callable[..., None] | None = None
+    cache_settings: CacheSettings = CacheSettings()

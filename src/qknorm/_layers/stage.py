@@ -24,7 +24,7 @@ class Stage:
     _from_settings = False
     _checks_heads = False
 
-    def _configure(self, config: Any, heads_first: bool, **settings: Any) -> None:
+    def _configure(self, config: Any, heads_first: bool, weights: bool, **settings: Any) -> None:
         given = {name: value for name, value in settings.items() if value is not DEFAULT}
         self.heads_first = flag("heads_first", heads_first)
         if config is None:
@@ -39,6 +39,8 @@ class Stage:
                     f"{next(iter(given))} would have no effect beside config: set it there, with "
                     "dataclasses.replace"
                 )
+        if not flag("weights", weights) and given.get("norm", DEFAULT) is None:
+            raise ValueError("weights=False would have no effect, since norm is None")
 
     def _settings_for(
         self, q: Array, k: Array | None, positions: Array | None, rope: Rope | RopeTable | None

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple, TypeAlias
 
+from numpy import generic
+
 from .._util.values import number, type_name
 from .settings import (
     GEMMA_NORM,
@@ -43,12 +45,14 @@ class Results(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """What `qk_norm_into_cache` adds. Its results are `(q, k_cache, v_cache)`."""
+    """The arrays that `qk_norm_into_cache` adds. Its results are `(q, k_cache, v_cache)`."""
 
     v: Array
     slots: Array
     k_cache: Array
     v_cache: Array
+    k_scale: Array = None
+    v_scale: Array = None
 
 
 class Wanted(NamedTuple):
@@ -110,6 +114,21 @@ class Settings(NamedTuple):
         return OPERAND_NAMES if self.has_head_axis else _RMS_OPERAND_NAMES
 
 
+class CacheSettings(NamedTuple):
+    """The numbers that `qk_norm_into_cache` adds. A scale counts where `Cache` has none."""
+
+    k_scale: float = 1.0
+    v_scale: float = 1.0
+    v_kind: int = NO_NORM
+    v_eps: float = 0.0
+    v_whole_projection: bool = False
+
+    def of_values(self) -> Settings:
+        """The values as the keys of a call of their own."""
+        norm = self.v_kind, self.v_eps, 1.0, self.v_whole_projection
+        return Settings(*norm, False, 0, False, 1.0, 1.0, 1.0, True)
+
+
 class Call(NamedTuple):
     """A forward pass, or with `upstream` and `wanted` a backward one."""
 
@@ -119,9 +138,23 @@ class Call(NamedTuple):
     upstream: Results | None = None
     wanted: Wanted | None = None
     cache: Cache | None = None
+    cache_settings: CacheSettings = CacheSettings()
 
     def arrays(self) -> Arrays:
         return (*self.operands, *(self.out or ()), *(self.upstream or ()), *(self.cache or ()))
+
+    def named_arrays(self) -> list[tuple[str, Array]]:
+        """Those that are there, by the names that errors give them."""
+        names = self.settings.operand_names()
+        outs = ("out[0]", "out[1]") if names.k and self.cache is None else ("out",)
+        gradients = [f"the gradient of {name}" for name in names]
+        groups = (names, self.operands), (outs, self.out), (gradients, self.upstream)
+        pairs = (zip(n, x or (), strict=False) for n, x in (*groups, (Cache._fields, self.cache)))
+        return [(name, x) for group in pairs for name, x in group if x is not None]
+
+
+def _kind_of(norm: Norm | None) -> int:
+    return NO_NORM if norm is None else RMS_NORM if norm.kind == "rms" else LAYER_NORM
 
 
 def qk_norm_settings(
@@ -144,7 +177,7 @@ def qk_norm_settings(
     fields = GEMMA_NORM if norm is None else norm
     angles = rope if isinstance(rope, Rope) else _NO_ANGLES
     return Settings(
-        kind=NO_NORM if norm is None else RMS_NORM if norm.kind == "rms" else LAYER_NORM,
+        kind=_kind_of(norm),
         eps=fields.eps,
         weight_offset=fields.weight_offset,
         whole_projection=fields.extent == "projection",
@@ -159,6 +192,31 @@ def qk_norm_settings(
         frequencies=angles.frequencies,
         axes=angles.axes,
     )
+
+
+def arrays_and_numbers(*scales: Array) -> tuple[Arrays, Arrays]:
+    """Each scale is in one of the two, and None stands for it in the other."""
+    is_array = [hasattr(x, "shape") and not isinstance(x, generic) for x in scales]
+    pairs = [(x, None) if flag else (None, x) for x, flag in zip(scales, is_array, strict=True)]
+    arrays, numbers = zip(*pairs, strict=True)
+    return arrays, numbers
+
+
+def cache_settings(
+    k_scale: float | None, v_scale: float | None, v_norm: Norm | None
+) -> CacheSettings:
+    check_norm(v_norm, "v_norm")
+    if v_norm is not None and v_norm.after_rope:
+        raise ValueError("v_norm has after_rope=True, which would have no effect on the values")
+    norm, scales = v_norm or GEMMA_NORM, (_scale("k_scale", k_scale), _scale("v_scale", v_scale))
+    return CacheSettings(*scales, _kind_of(v_norm), norm.eps, norm.extent == "projection")
+
+
+def _scale(name: str, value: float | None) -> float:
+    scale = 1.0 if value is None else number(name, value, "positive")
+    if not 2.0**-126 <= scale <= 2.0**127:
+        raise ValueError(f"{name} must lie in the normal range of float32, but got {scale}")
+    return scale
 
 
 def rms_norm_settings(eps: float, weight_offset: float) -> Settings:

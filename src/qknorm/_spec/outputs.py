@@ -42,13 +42,17 @@ def check_writes(framework: WritingFramework, call: Call) -> None:
         ("out[0]", "out[1]") if is_pair else ("out",), out or (), names, operands, strict=False
     ):
         if x is not None:
-            check_twin(framework, out_name, y, name, x)
+            check_twin(framework, out_name, y, name, x, or_float8=cache is not None)
             targets.append((out_name, y, name))
         elif y is not None:
             raise ValueError(f"{out_name} would have no effect, since {name} is None")
-    others = [(name, x) for name, x in zip(names, operands, strict=True) if x is not None]
+    written = [name for name, *_ in targets] + ["k_cache", "v_cache"]
+    others = (
+        [(name, x) for name, x in call.named_arrays() if name not in written]
+        if out or cache
+        else []
+    )
     if cache is not None:
-        others += [("v", cache.v), ("slots", cache.slots)]
         targets += [("k_cache", cache.k_cache, None), ("v_cache", cache.v_cache, None)]
 
     if targets and any(

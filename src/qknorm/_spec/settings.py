@@ -188,9 +188,9 @@ class Norm:
 GEMMA_NORM = Norm()
 
 
-def check_norm(norm: object) -> None:
+def check_norm(norm: object, name: str = "norm") -> None:
     if norm is not None and not isinstance(norm, Norm):
-        raise TypeError(f"norm must be a Norm or None, but got {type_name(norm)}")
+        raise TypeError(f"{name} must be a Norm or None, but got {type_name(norm)}")
 
 
 def rotated_channels(rope: Rope | RopeTable | None, head_dim: int) -> int:

@@ -1,5 +1,6 @@
 """The one validation of a call's arrays, for every framework and for the reference."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Protocol
 
@@ -17,6 +18,7 @@ from .call import (
 from .settings import Array, FullTable, Norm, Rope, RopeTable
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
+FLOAT8_MAX = {"float8_e4m3fn": 448.0, "float8_e5m2": 57_344.0}
 INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
 TRANSPOSE_HINT = ". If it is [B, H, T, d], pass heads_first=True, or the transposed view"
 _MODULE_ADVICE = (
@@ -59,27 +61,56 @@ def lengths_differ(operands: Operands) -> bool:
     return operands.k is not None and operands.k.shape[-3] != operands.q.shape[-3]
 
 
-def check_cache(framework: Framework, operands: Operands, cache: Cache) -> None:
-    q, k = operands.q, operands.k
+def check_cache(
+    framework: Framework, operands: Operands, cache: Cache, scales: Sequence[object]
+) -> None:
+    """`scales` has the number that was given in each scale's place, or None."""
+    q, k, v = operands.q, operands.k, cache.v
     for name, array in zip(("k", *Cache._fields), (k, *cache), strict=True):
-        check_like(framework, name, array, "q", q)
+        if array is not None or not name.endswith("scale"):
+            check_like(framework, name, array, "q", q)
     if lengths_differ(operands):
         raise ValueError(f"k has {k.shape[-3]} tokens, but q has {q.shape[-3]}")
-    check_twin(framework, "v", cache.v, "k", k)
-    if cache.k_cache.dtype != k.dtype:
-        raise TypeError(f"k_cache has dtype {dtype_name(cache.k_cache)}, but k has {dtype_name(k)}")
-    if cache.k_cache.ndim not in (3, 4) or tuple(cache.k_cache.shape[-2:]) != tuple(k.shape[-2:]):
-        entry = f"{k.shape[-2]}, {k.shape[-1]}"
+    _check_dtype("v", v, "k", k)
+    if tuple(v.shape[:-1]) != tuple(k.shape[:-1]) or v.shape[-1] < 1:
         raise ValueError(
-            f"k_cache has shape {tuple(cache.k_cache.shape)}, but must be [slots, {entry}] or "
-            f"[blocks, block_size, {entry}], as a view if its memory is in another order"
+            f"v has shape {tuple(v.shape)}, but must be {tuple(k.shape[:-1])} as k is, and then "
+            "at least one channel"
         )
-    check_twin(framework, "v_cache", cache.v_cache, "k_cache", cache.k_cache)
+    for side, x, store, scale, number in (
+        ("k", k, cache.k_cache, cache.k_scale, scales[0]),
+        ("v", v, cache.v_cache, cache.v_scale, scales[1]),
+    ):
+        _check_dtype(f"{side}_cache", store, side, x, or_float8=True)
+        if store.ndim not in (3, 4) or tuple(store.shape[-2:]) != tuple(x.shape[-2:]):
+            entry = f"{x.shape[-2]}, {x.shape[-1]}"
+            raise ValueError(
+                f"{side}_cache has shape {tuple(store.shape)}, but must be [slots, {entry}] or "
+                f"[blocks, block_size, {entry}], as a view if its memory is in another order"
+            )
+        if (scale is not None or number is not None) and dtype_name(store) not in FLOAT8_MAX:
+            raise ValueError(f"{side}_scale would have no effect, since {side}_cache is not float8")
+        if scale is not None:
+            _check_scale(f"{side}_scale", scale, x.shape[-2])
+    if tuple(cache.v_cache.shape[:-2]) != tuple(cache.k_cache.shape[:-2]):
+        raise ValueError(
+            f"v_cache has shape {tuple(cache.v_cache.shape)}, but must have the slots of k_cache, "
+            f"which has {tuple(cache.k_cache.shape)}"
+        )
     if dtype_name(cache.slots) not in INTEGERS:
         raise TypeError(f"slots has dtype {dtype_name(cache.slots)}, but must have an integer one")
     shape, tokens = tuple(cache.slots.shape), tuple(q.shape[:-2])
     if not shape or shape != tokens[-len(shape) :] or prod(shape) != prod(tokens):
         raise ValueError(f"slots has shape {shape}, but must be {tokens}: one for each token")
+
+
+def _check_scale(name: str, scale: Array, heads: int) -> None:
+    if dtype_name(scale) != "float32":
+        raise TypeError(f"{name} has dtype {dtype_name(scale)}, but must have float32")
+    if tuple(scale.shape) not in ((), (1,), (heads,)):
+        raise ValueError(
+            f"{name} has shape {tuple(scale.shape)}, but must be (1,), or ({heads},) for the heads"
+        )
 
 
 def check_operands(framework: Framework, settings: Settings, operands: Operands) -> None:
@@ -117,13 +148,27 @@ def check_like(framework: Framework, name: str, array: Array, like_name: str, li
         )
 
 
-def check_twin(framework: Framework, name: str, array: Array, like_name: str, like: Array) -> None:
-    """`array` also has the dtype and shape of `like`."""
-    check_like(framework, name, array, like_name, like)
-    if array.dtype != like.dtype:
+def _check_dtype(
+    name: str, array: Array, like_name: str, like: Array, or_float8: bool = False
+) -> None:
+    if array.dtype != like.dtype and not (or_float8 and dtype_name(array) in FLOAT8_MAX):
         raise TypeError(
             f"{name} has dtype {dtype_name(array)}, but {like_name} has {dtype_name(like)}"
+            + (f". It must have that, {' or '.join(FLOAT8_MAX)}" if or_float8 else "")
         )
+
+
+def check_twin(
+    framework: Framework,
+    name: str,
+    array: Array,
+    like_name: str,
+    like: Array,
+    or_float8: bool = False,
+) -> None:
+    """`array` also has the dtype and shape of `like`."""
+    check_like(framework, name, array, like_name, like)
+    _check_dtype(name, array, like_name, like, or_float8)
     if tuple(array.shape) != tuple(like.shape):
         raise ValueError(
             f"{name} has shape {tuple(array.shape)}, but {like_name} has {tuple(like.shape)}"
@@ -191,14 +236,14 @@ def check_shapes(
             )
 
 
-def check_positions(positions: Array, table: Array = None) -> None:
-    """For a NumPy array. The C++ kernel makes the same check of the positions that it reads."""
+def check_positions(positions: Array, length: int | None = None) -> None:
+    """For a NumPy array, and the length of any table. The C++ kernel makes the same check."""
     for p in (int(positions.min(initial=0)), int(positions.max(initial=0))):
-        if table is None and abs(p) >= 2**31:
+        if length is None and abs(p) >= 2**31:
             raise ValueError(f"positions holds {p}, but each must have a magnitude below 2**31")
-        if table is not None and not 0 <= p < table.shape[0]:
+        if length is not None and not 0 <= p < length:
             raise ValueError(
-                f"positions holds {p}, but each must be at least 0 and below {table.shape[0]}, "
+                f"positions holds {p}, but each must be at least 0 and below {length}, "
                 "the table's length"
             )
 

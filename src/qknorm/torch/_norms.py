@@ -42,8 +42,8 @@ class WithQKNorm(nn.Module):
     q_norm: Weight | None
     k_norm: Weight | None
 
-    def _add_norms(self) -> None:
-        norm = self.config.norm
+    def _add_norms(self, weights: bool = True) -> None:
+        norm = self.config.norm if weights else None
         self.q_norm, self.k_norm = (
             None if norm is None else Weight(size, norm.weight_offset)
             for size in weight_sizes(self.config)
@@ -63,13 +63,14 @@ class QKNorm(Stage, WithQKNorm):
     The parameters are `q_norm.weight` and `k_norm.weight`; there are none if `norm` is None.
 
     Args:
-        config: Stands for all the other arguments but `heads_first`.
+        config: Stands for all the other arguments but the last two.
         norm: `Norm()` by default.
         rope: `None` by default.
         query_scale: 1 by default. With any other, attention needs `scale=1.0`.
         num_heads: Needed for a norm over the whole projection. Each call is checked against it.
         num_kv_heads: The same for the keys; `num_heads` by default.
         heads_first: Queries and keys are `[..., H, T, d]`, not `[..., T, H, d]`.
+        weights: False for a norm with no parameters, as in nanochat and Llama 4.
     """
 
     def __init__(
@@ -83,13 +84,14 @@ class QKNorm(Stage, WithQKNorm):
         num_heads: int | None = DEFAULT,
         num_kv_heads: int | None = DEFAULT,
         heads_first: bool = False,
+        weights: bool = True,
     ) -> None:
         super().__init__()
         self._configure(
-            config, heads_first, head_dim=head_dim, norm=norm, rope=rope, query_scale=query_scale,
-            num_heads=num_heads, num_kv_heads=num_kv_heads,
+            config, heads_first, weights, head_dim=head_dim, norm=norm, rope=rope,
+            query_scale=query_scale, num_heads=num_heads, num_kv_heads=num_kv_heads,
         )  # fmt: skip
-        self._add_norms()
+        self._add_norms(weights)
 
     def forward(
         self,

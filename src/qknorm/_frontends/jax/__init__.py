@@ -69,8 +69,9 @@ def run(call: Call, options: Options | None) -> Results:
     positions = call.operands.positions
     known = positions is not None and not isinstance(positions, jax.core.Tracer)
     if known and all(device.platform == "cpu" for device in positions.devices()):
+        length = None if call.operands.cos is None else call.operands.cos.shape[0]
         for shard in positions.addressable_shards:
-            check_positions(np.asarray(shard.data), call.operands.cos)
+            check_positions(np.asarray(shard.data), length)
     return _run(call.settings, call.operands)
 
 

@@ -10,9 +10,9 @@ from torch import Tensor, get_num_threads, is_grad_enabled, is_inference_mode_en
 
 from ..._kernels.cpu import kernel
 from ..._spec.call import Arrays, Call, Options
-from . import autograd, router
-from . import registration as registration
-from .private import core_library, is_intercepted
+from . import autograd, direct, router
+from . import cache_operator as cache_operator
+from .private import core_library, is_intercepted, is_profiling
 from .tensors import array_kind, device_of, is_array, layout_of, operands_of
 
 __all__ = [
@@ -34,11 +34,13 @@ def lookup_and_run(
     if is_intercepted():
         return None
     if (out or cache) and not is_inference_mode_enabled():  # which no signature holds
-        for y in (out or ()) + (cache[2:] if cache else ()):
+        for y in (out or ()) + (cache[2:4] if cache else ()):
             if isinstance(y, Tensor) and y.is_inference():
                 return None
     threads = get_num_threads()
-    return kernel.lookup_and_run(operands, out, None, options, is_grad_enabled(), threads, cache)
+    # A decode step would notice a call of `direct.lookup_and_run`.
+    look_up = direct.lookup_and_run if is_profiling() else kernel.lookup_and_run
+    return look_up(operands, out, None, options, is_grad_enabled(), threads, cache)
 
 
 def run(call: Call, options: Options | None, /) -> Arrays:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads
@@ -9,7 +10,7 @@ from torch import Tensor, get_num_threads
 from ..._kernels.calls import Allocator, PreparedCall
 from ..._kernels.cpu import kernel
 from ..._spec.call import Arrays, Call, Options
-from .private import empty_strided_cpu, increment_version
+from .private import RecordFunction, empty_strided_cpu, increment_version, is_profiling
 
 
 def run(
@@ -19,16 +20,41 @@ def run(
     launch: Callable[..., None] | None = None,
 ) -> Arrays:
     """The results, or the gradients in the order of `Wanted`. Without `launch`, on the CPU."""
-    settings, operands, out, upstream, wanted, cache = call
+    settings, operands, out, upstream, wanted, cache, cache_settings = call
     allocators: tuple[Allocator | None, ...] = ()
     if out is None:
         made = zip(operands, wanted or (True, operands.k is not None and not cache), strict=False)
         allocator = _on_cpu if launch is None else _on_gpu
         allocators = tuple(allocator(x) if is_made else None for x, is_made in made)
-    prepared = PreparedCall(settings, allocators, _mark_written if out or cache else attach, launch)
+    after = _mark_written if out or cache else attach
+    prepared = PreparedCall(settings, allocators, after, launch, cache_settings)
     if options is not None:
         kernel.store(operands, out, upstream, options, attach is not None, prepared, cache)
-    return kernel.run(operands, out, upstream, prepared, get_num_threads(), cache)
+    with _event(upstream, cache):
+        return kernel.run(operands, out, upstream, prepared, get_num_threads(), cache)
+
+
+def lookup_and_run(
+    operands: Arrays,
+    out: Arrays | None,
+    upstream: Arrays | None,
+    options: Options,
+    grad_enabled: bool,
+    threads: int,
+    cache: Arrays | None = None,
+) -> Arrays | None:
+    """The extension's own, with an event for a profiler."""
+    key = operands, out, upstream, options, grad_enabled
+    if is_profiling() and kernel.is_stored(*key, cache):
+        with _event(upstream, cache):
+            return kernel.lookup_and_run(*key, threads, cache)
+    return kernel.lookup_and_run(*key, threads, cache)
+
+
+def _event(upstream: Arrays | None, cache: Arrays | None) -> Any:
+    """It has the name of the GPU's kernel."""
+    name = "backward" if upstream else "into_cache" if cache else "forward"
+    return RecordFunction(f"qknorm_{name}")
 
 
 def _on_gpu(x: Tensor) -> Allocator:

@@ -33,6 +33,12 @@ def plan(call: Call) -> Callable[..., None]:
     cos = call.operands.cos
     if call.settings.axes or (cos is not None and cos.shape[-1] == call.settings.rotary_dim):
         raise Unusable("the Triton kernels take no full-width table and no axes")
+    if call.cache and (
+        call.cache_settings.v_kind
+        or 1 in [x.itemsize for x in (*call.cache[2:4], (call.out or call.operands).q)]
+        or call.cache.v.shape != call.operands.k.shape
+    ):
+        raise Unusable("the Triton kernels take no full-width table, no float8 and no v_norm")
     kind = kind_of(call)
     has_room = call.cache is not None and call.cache.k_cache.numel() > 0
     if has_room and any(name in CACHES for name in placement_of(kind, call).staged):

@@ -2,10 +2,9 @@
 
 from torch import get_num_threads, is_grad_enabled
 
-from ..._kernels.cpu import kernel
 from ..._spec.call import Arrays, Call, Operands, Results, Settings, Wanted
 from ..._spec.validate import check_operands, check_twin
-from . import router, tensors
+from . import direct, router, tensors
 from .private import is_intercepted
 
 
@@ -20,7 +19,7 @@ def gradients(settings: Settings, saved: Arrays, dy: Arrays, needed: Wanted) -> 
     """In the order of `Wanted`, with None where nothing depends on one."""
     again, options = is_grad_enabled(), (settings, needed)
     if not (again or is_intercepted()) and (
-        found := kernel.lookup_and_run(saved, None, dy, options, False, get_num_threads())
+        found := direct.lookup_and_run(saved, None, dy, options, False, get_num_threads())
     ):
         return found
     operands, upstream = Operands(*saved), Results(*dy)

@@ -22,6 +22,17 @@ PATHS = {
     "empty_strided_cpu": "torch._C:_dynamo.guards._empty_strided_cpu",
     "increment_version": "torch._C:_increment_version",
     "foreach_add": "torch:_foreach_add",
+    "is_zero_tensor": "torch:_is_zerotensor",
+    "is_profiling": "torch.autograd:_profiler_enabled",
+    "RecordFunction": "torch._C:_profiler._RecordFunctionFast",
+    "overlapping": "torch._C:_dynamo.guards.compute_overlapping_tensors",
+    "install_guard": "torch._dynamo.guards:install_guard",
+    "GuardBuilder": "torch._dynamo.guards:GuardBuilder",
+    "PropertySource": "torch._dynamo.source:TensorPropertySource",
+    "TensorProperty": "torch._dynamo.source:TensorProperty",
+    "traced_assert": "torch:_assert",
+    "is_view": "torch:Tensor._is_view",
+    "has_storage": "torch._C:_has_storage",
     "is_tracing": "torch._C:_is_tracing",
     "are_transforms_active": "torch._C:_are_functorch_transforms_active",
     "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
@@ -168,6 +179,11 @@ def has_other_hooks(module: nn.Module) -> bool:
         or every_module._global_backward_hooks
         or every_module._global_backward_pre_hooks
     )
+
+
+def base_of(view: Any) -> Any:
+    """Of a `FunctionalTensor`, or None if it is no view."""
+    return view._inference_mode_base if torch.is_inference_mode_enabled() else view._base
 
 
 def version_of(x: torch.Tensor) -> int | None:

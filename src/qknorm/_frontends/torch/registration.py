@@ -1,22 +1,20 @@
-"""The operators `qknorm::forward`, `backward` and `into_cache`, for torch.compile and export.
+"""The operators `qknorm::forward` and `backward`, for torch.compile and export.
 
 Exported programs name these operators, so their schemas may only gain arguments with defaults.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads
 
-from ..._kernels.cpu import kernel
-from ..._spec.call import Arrays, Cache, Call, Operands, Results, Settings, Wanted
-from ..._spec.outputs import check_writes
-from ..._spec.validate import check_cache, check_operands
-from . import router, tensors
+from ..._spec.call import Arrays, Call, Operands, Results, Settings, Wanted
+from ..._spec.validate import check_operands, check_positions
+from . import direct, router, tensors
 from .gradients import check_backward, gradients
 
-_ARGUMENTS = (
+ARGUMENTS = (
     "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? q_bias, Tensor? k_bias, "
     "Tensor? positions, Tensor? cos, Tensor? sin, "
     "int kind, float eps, float weight_offset, bool whole_projection, bool after_rope, "
@@ -26,15 +24,15 @@ _ARGUMENTS = (
 _OPERANDS = len(Operands._fields)
 
 
-def _unpack(arguments: Sequence[Any]) -> tuple[Settings, Operands]:
+def unpack(arguments: Sequence[Any]) -> tuple[Settings, Operands]:
     settings = Settings(*[tuple(x) if type(x) is list else x for x in arguments[_OPERANDS:]])
     return settings, Operands(*arguments[:_OPERANDS])
 
 
-# Anyone can call an operator, so these three validate before the kernel reads raw memory.
+# Anyone can call an operator, so these validate before the kernel reads raw memory.
 def _forward(*arguments: Any) -> list[Tensor]:
-    settings, operands = _unpack(arguments)
-    results = kernel.lookup_and_run(operands, None, None, (settings,), False, get_num_threads())
+    settings, operands = unpack(arguments)
+    results = direct.lookup_and_run(operands, None, None, (settings,), False, get_num_threads())
     if results is None:
         check_operands(tensors, settings, operands)
         results = router.run(Call(settings, operands), (settings,), in_operator=True)
@@ -42,28 +40,15 @@ def _forward(*arguments: Any) -> list[Tensor]:
 
 
 def _backward(dq: Tensor | None, dk: Tensor | None, wanted: list[bool], *rest: Any) -> list[Tensor]:
-    settings, operands = _unpack(rest)
+    settings, operands = unpack(rest)
     upstream, options = Results(dq, dk), (settings, *wanted)
-    found = kernel.lookup_and_run(operands, None, upstream, options, False, get_num_threads())
+    found = direct.lookup_and_run(operands, None, upstream, options, False, get_num_threads())
     if found is None:
         _check_wanted(operands, upstream, wanted)
         check_backward(settings, operands, upstream)
         call = Call(settings, operands, None, upstream, Wanted(*wanted))
         found = router.run(call, options, in_operator=True)
     return [gradient for gradient in found if gradient is not None]
-
-
-def _into_cache(v: Tensor, slots: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> Tensor:
-    settings, operands = _unpack(rest)
-    cache, options = Cache(v, slots, k_cache, v_cache), (settings,)
-    results = kernel.lookup_and_run(operands, None, None, options, False, get_num_threads(), cache)
-    if results is None:
-        call = Call(settings, operands, cache=cache)
-        check_operands(tensors, settings, operands)
-        check_cache(tensors, operands, cache)
-        check_writes(tensors, call)
-        results = router.run(call, options, in_operator=True)
-    return results[0]
 
 
 def _check_wanted(operands: Operands, upstream: Results, wanted: list[bool]) -> None:
@@ -81,12 +66,14 @@ def _backward_shapes(dq: Any, dk: Any, wanted: list[bool], *rest: Any) -> list[T
     return [x.new_empty(x.shape) for x, w in zip(rest, wanted, strict=False) if w]
 
 
-def _query_shape(v: Any, slots: Any, k_cache: Any, v_cache: Any, q: Tensor, *rest: Any) -> Tensor:
-    return q.new_empty(q.shape)
+def _checked_positions(positions: Tensor, length: int | None) -> Tensor:
+    """For plain code in a trace on the CPU, which could not refuse a position otherwise."""
+    check_positions(positions.numpy(), length)
+    return positions.clone()
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-    ctx.settings, operands = _unpack(inputs)
+    ctx.settings, operands = unpack(inputs)
     ctx.save_for_backward(*operands)
 
 
@@ -102,23 +89,22 @@ def _differentiate(ctx: Any, upstream: list[Tensor]) -> Arrays:
     return found + (None,) * (len(ctx.needs_input_grad) - len(found))
 
 
-_library = torch.library.Library("qknorm", "DEF")
-_library.define(f"forward({_ARGUMENTS}) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
-_library.define(
-    f"backward(Tensor? dq, Tensor? dk, bool[] wanted, {_ARGUMENTS}) -> Tensor[]",
-    tags=[torch.Tag.pt2_compliant_tag],
+def define(schema: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> None:
+    name = library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"qknorm::{name}", shapes, lib=library)
+
+
+library = torch.library.Library("qknorm", "DEF")
+define(f"forward({ARGUMENTS}) -> Tensor[]", _forward, _forward_shapes)
+define(
+    f"backward(Tensor? dq, Tensor? dk, bool[] wanted, {ARGUMENTS}) -> Tensor[]",
+    _backward,
+    _backward_shapes,
 )
-_library.define(
-    "into_cache(Tensor v, Tensor slots, Tensor(a!) k_cache, Tensor(b!) v_cache, "
-    f"{_ARGUMENTS}) -> Tensor",
-    tags=[torch.Tag.pt2_compliant_tag],
+define(
+    "checked_positions(Tensor positions, SymInt? length) -> Tensor",
+    _checked_positions,
+    lambda positions, length: positions.clone(),
 )
-_library.impl("into_cache", _into_cache, "CompositeExplicitAutograd")
-_library.impl("forward", _forward, "CompositeExplicitAutograd")
-_library.impl("backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake("qknorm::forward", _forward_shapes, lib=_library)
-torch.library.register_fake("qknorm::backward", _backward_shapes, lib=_library)
-torch.library.register_fake("qknorm::into_cache", _query_shape, lib=_library)
-torch.library.register_autograd(
-    "qknorm::forward", _differentiate, setup_context=_save, lib=_library
-)
+torch.library.register_autograd("qknorm::forward", _differentiate, setup_context=_save, lib=library)

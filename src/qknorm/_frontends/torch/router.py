@@ -6,7 +6,7 @@ from ..._kernels.cpu import kernel
 from ..._spec.call import Arrays, Call, Options
 from . import devices, direct, fallback, gpu, operator, plain
 from .private import is_intercepted
-from .tensors import any_negated, why_no_operator
+from .tensors import any_negated, check_storage, why_no_operator
 
 
 def run(
@@ -25,6 +25,7 @@ def run(
         why_plain: A reason that the caller knows of.
         in_operator: Whatever watches the operations has seen this one already.
     """
+    check_storage(call)
     device_type, arrays = call.operands.q.device.type, call.arrays()
     reason = devices.why_no_kernel(device_type) or why_plain
     # On the way to the operator, PyTorch also works out a view that is negated by a flag alone.

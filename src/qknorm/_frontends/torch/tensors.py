@@ -3,9 +3,16 @@
 import torch
 from torch import Tensor
 
-from ..._spec.call import Arrays, Operands
+from ..._spec.call import Arrays, Call, Operands
 from ..._spec.outputs import Layout
-from .private import FakeTensor, FunctionalTensor, is_intercepted, is_transformed
+from .private import (
+    FakeTensor,
+    FunctionalTensor,
+    has_storage,
+    is_intercepted,
+    is_transformed,
+    is_zero_tensor,
+)
 
 ORDINARY = (Tensor, torch.nn.Parameter)
 _TRACED = (*ORDINARY, FakeTensor, FunctionalTensor)
@@ -34,11 +41,29 @@ def has_values(x: Tensor) -> bool:
     return type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
+def _missing_bytes(x: Tensor) -> int:
+    """How far a tensor reaches past the end of its storage."""
+    if x.numel() == 0 or not has_storage(x) or is_zero_tensor(x):
+        return 0
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return int(x.storage_offset() + last + 1) * x.element_size() - x.untyped_storage().nbytes()
+
+
+def check_storage(call: Call) -> None:
+    for name, x in call.named_arrays():
+        if has_values(x) and _missing_bytes(x) > 0:
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}, but its storage was freed, and holds "
+                f"{x.untyped_storage().nbytes()} bytes. FSDP frees a weight outside its module's "
+                "forward pass"
+            )
+
+
 def layout_of(array: Tensor) -> Layout:
     size = array.element_size()
     strides = tuple(stride * size for stride in array.stride())
     needs_gradient = torch.is_grad_enabled() and array.requires_grad
-    if not has_values(array):
+    if not has_values(array) or _missing_bytes(array) > 0:
         return Layout(None, strides, size, None, needs_gradient)
     frozen = array.is_inference() and not torch.is_inference_mode_enabled()
     why = "an inference tensor, which is read-only outside inference mode" if frozen else None

@@ -29,7 +29,7 @@ class Placement(NamedTuple):
 
 def placement_of(kind: Kind, call: Call) -> Placement:
     tokens = token_shape(call)
-    v, slots, k_cache, v_cache = call.cache or Cache(None, None, None, None)
+    v, slots, k_cache, v_cache, *_ = call.cache or Cache(None, None, None, None)
     q_out, k_out = call.out or Results(None)
     written = q_out, k_cache if call.cache else k_out
     given = Pointers(*call.operands, *(call.upstream or Results(None)), *written, v, slots, v_cache)
