@@ -38,6 +38,7 @@ VARIANTS = [
     ("molmo2", {"qk_norm_type": "olmo", "rope_scaling": YARN, "rope_scaling_layers": [1]}),
     ("laguna", MIXED | {"num_attention_heads_per_layer": [6, 4] * 2}),
     ("mellum", MIXED),
+    ("idefics", {"cross_layer_interval": 2}),
     ("olmo3", {"rope_scaling": YARN}),
     ("olmo_hybrid", {"rope_parameters": {"rope_type": "default", "rope_theta": None}}),
     ("exaone4", {"sliding_window": None, "layer_types": [GLOBAL] * 4}),
@@ -130,6 +131,7 @@ def test_each_row_gives_what_its_layers_compute(name, options, monkeypatch, tmp_
         before, positions, *expected = call
         found = read_model(json.loads(module.config.to_json_string()))
         if not found.family.norm or (name == "idefics") != ("gated_cross" in paths[module]):
+            assert not norm_in(module, "q") or name == "idefics"
             continue
         if type(module).__name__ == "CohereAsrV2CrossAttention":
             continue

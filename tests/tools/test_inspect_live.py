@@ -87,8 +87,16 @@ def test_an_unknown_model_has_multipliers_and_no_bound():
 
 
 def test_weights_without_values_are_refused():
-    freed = QKNorm(head_dim=4)
-    freed.q_norm.weight.untyped_storage().resize_(0)
+    freed = stack(nn.ModuleDict({"q_norm": nn.RMSNorm(4)}))
+    next(freed.parameters()).untyped_storage().resize_(0)
     for model in (freed, QKNorm(head_dim=4).to("meta")):
         with pytest.raises(ValueError, match=r"q_norm\.weight holds no values"):
             qknorm.inspect(model)
+
+
+def test_our_module_without_weights_has_a_bound():
+    settings = {"head_dim": 4, "num_heads": 4, "num_kv_heads": 1}
+    for extent, bound in (("head", 4), ("projection", 8)):
+        module = QKNorm(norm=Norm(extent=extent), weights=False, **settings)
+        report = qknorm.inspect(stack(module))
+        assert report.layers[0].bound == bound and report.warnings == ()

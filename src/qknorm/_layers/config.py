@@ -27,7 +27,6 @@ _FIXED = {
     "use_bidirectional_attention": (False,),
     "is_causal": (True,),
     "partial_rotary_factor": (1,),
-    "layer_types": (GLOBAL, LOCAL),
 }
 
 
@@ -39,7 +38,7 @@ def load_config(path: str | os.PathLike[str]) -> tuple[LayerConfig, ...]:
         OSError: The file cannot be read.
     """
     with config_in(file_path("path", path)) as config:
-        _honour({"model_type": config.get("model_type")})
+        _honour(config)
         if not looks_like_gemma(config):
             raise ValueError("it has none of Gemma 3's settings, such as hidden_size")
         model = read_model(config, "gemma3")
@@ -71,7 +70,8 @@ def looks_like_gemma(config: Config) -> bool:
 def _layer(stage: Description) -> LayerConfig:
     layer, rope, cap = stage.layer, stage.rope_parameters, "attn_logit_softcapping"
     assert rope
-    _honour({**layer.values, "layer_types": layer.entry("layer_types")})
+    _honour(layer.values)
+    _honour({"layer_types": layer.entry("layer_types")}, {"layer_types": (GLOBAL, LOCAL)})
     _honour(rope.values, {"rope_type": ("default", "linear")} | _FIXED, f"{rope.name}.")
     if rope.values["rope_type"] != "linear" and rope.values.get("factor") not in (None, 1):
         raise ValueError(f"{rope.name}.factor would have no effect, as rope_type is not 'linear'")

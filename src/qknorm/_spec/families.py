@@ -96,6 +96,7 @@ _local = attrgetter("local")
 _Row = dict[str, Any]
 _LINEAR, _CONV, _INDEXED = "linear_attention", "conv", "indexed_attention"
 _PATTERN, _INTERVAL = "sliding_window_pattern", "full_attention_interval"
+_HEADS = "num_attention_heads"
 _FREQS, _SHARED = ("rope_freqs",), ("attention.shared_kv_layers",)
 _LOCAL_BASE, _SECTIONS = ("rope.freq_base_swa",), ("rope.dimension_sections",)
 _BASE, _PROPORTIONAL = {"rope_theta": 1e4}, {"rope_type": "proportional", "rope_theta": 1e6}
@@ -135,7 +136,7 @@ _AXIAL["renamed"] |= {"depth": "num_hidden_layers"}
 _row("gemma3", 1e6, 256, 1e-6, 131_072, 4,
      Gguf("gemma3", 6, "own", needs_window=True, fixed=rules.gemma3_gguf),
      Gguf("gemma-embedding", 6, "own"), layer_type=every(6, _PATTERN), **_GEMMA3, **_GEMMA3_SCALE)
-_row("t5gemma2", 1e6, 256, 1e-6, 131_072, 4, layer_type=every(6, _PATTERN),
+_row("t5gemma2 t5gemma2_decoder", 1e6, 256, 1e-6, 131_072, 4, layer_type=every(6, _PATTERN),
      **_GEMMA3, **_GEMMA3_SCALE)
 _row("gemma3n", 1e6, 256, 1e-6, 32_768, 2, Gguf("gemma3n", 5, "own",
      fixed=lambda x: {"attention.shared_kv_layers": max(x.count("block_count") - 20, 0)}),
@@ -153,6 +154,7 @@ _row("qwen3_vl", 5e5, 128, 1e-6, 128_000, 32, Gguf("qwen3vl"), **_QWEN3_VL)
 _row("qwen3_vl_moe", 5e5, None, 1e-6, 128_000, 16, Gguf("qwen3vlmoe"), **_QWEN3_VL)
 _row("qwen3_omni_moe", 1e6, None, 1e-6, 32_768, 4, **_QWEN3_VL)
 _row("qwen3_omni_moe_talker", 1e4, None, 1e-6, 32_768, 2, **_QWEN3_VL)
+_row("qwen3_omni_moe_talker_code_predictor", 1e4, 128, 1e-6, 32_768, 8)
 _row("qwen3_next", 1e4, 256, 1e-6, 32_768, 2, Gguf("qwen3next"), **_QWEN3_NEXT)
 _row("qwen3_5", 1e4, 256, 1e-6, 32_768, 4, Gguf("qwen35"), **_QWEN3_5)
 _row("qwen3_5_moe", 1e4, 256, 1e-6, 32_768, 2, Gguf("qwen35moe"), **_QWEN3_5)
@@ -168,8 +170,7 @@ _row("olmo_hybrid", 1e4, None, 1e-6, 65_536, layer_type=every(4, "", _LINEAR), *
 _row("molmo2", 1e4, 128, 1e-6, 36_864, 8, own=rules.molmo2, **_MOLMO)
 _row("molmo3", 5e6, 128, 1e-6, 16_384, 8, **_MOLMO)
 _row("minimax_m2", 5e6, 128, 1e-6, 196_608, 8, Gguf("minimax-m2"), partial=True, **_WIDE,
-     own=lambda x: {"partial_rotary_factor": x.get("partial_rotary_factor",
-                                                   x.count("rotary_dim", x.head_dim) / x.head_dim)})
+     own=rules.minimax)
 _row("minimax_m3_vl", 5e6, 128, 1e-6, 524_288, 4, Gguf("minimax-m3"), offset=1.0, partial=True)
 _row("step3p5 step3p7", 1e4, 128, 1e-5, 128_000, 8,
      Gguf("step35", 1, "own", reads=_FREQS, fixed=rules.step3_gguf), offset=1.0, partial=True,
@@ -205,8 +206,7 @@ _row("ergo", 1e6, None, 1e-12, 524_288, 8, layer_type=every(4, "global_attention
      extra_step="global_attention_scale", interleaved=True)
 _row("laguna", 1e4, 128, 1e-6, 131_072, 8, Gguf("laguna", -4, "plain", needs_window=True,
      reads=(*_LOCAL_BASE, "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow")),
-     own=lambda x: {"num_attention_heads": x.entry("num_attention_heads_per_layer",
-                                                   x.get("num_attention_heads"))},
+     own=lambda x: {_HEADS: x.entry(f"{_HEADS}_per_layer", x.get(_HEADS))},
      **_by_type(_BASE, {"rope_theta": 5e5, "partial_rotary_factor": 0.5}), partial=True)
 _row("mellum", 1e4, 128, 1e-6, 131_072, 4, Gguf("mellum", 4, "plain", True, _LOCAL_BASE),
      partial=True, **_by_type(_BASE, {"rope_theta": 5e5}))
@@ -241,15 +241,15 @@ _row("neomme", None, 64, 1e-6, 16_384, 4, eps_key="norm_eps", weights="none", sc
                     "partial_rotary_factor": 1 if x.local else 0.25},
      layout=layouts.rows_and_columns)
 _row("inkling", 1e4, 128, 1e-6, 131_072, 8, own=rules.inkling, query_scale=lambda x: 1 / x.head_dim,
-     layer_type=lambda x: "hybrid_sliding" if x.index in x.get("local_layer_ids", [x.index] *
-                                                               ((x.index + 1) % 6)) else "hybrid",
-     renamed={"model_max_length": "max_position_embeddings"}, **_NO_ROPE,
-     extra_step="log_scaling_n_floor")
+     layer_type=rules.inkling_type, renamed={"model_max_length": "max_position_embeddings"},
+     extra_step="log_scaling_n_floor", **_NO_ROPE)
 _row("mllama mllama_text_model", 5e5, None, 1e-5, 131_072, 8, rotates=lambda x: x.type != CROSS,
      layer_type=lambda x: CROSS if x.index in x.get("cross_attention_layers", range(3, 40, 5))
      else GLOBAL, norm=lambda x: {} if x.type == CROSS else None)
-_row("idefics", 1e4, None, 1e-6, 2048, layer_type=cycle(CROSS), rotates=lambda x: x.type != CROSS,
-     norm=norm("qk_layer_norms"), renamed={"num_hidden_layers": "self_attention_layers"})
+# Its cross-attention layers are a shorter list of their own, and are the ones described.
+_row("idefics", 1e4, None, 1e-6, 2048, norm=norm("qk_layer_norms"), num_hidden_layers=32,
+     rotates=lambda x: x.type != CROSS, layer_type=lambda x: CROSS
+     if x.index < x.count("num_hidden_layers") // x.count("cross_layer_interval", 1) else _CONV)
 # With a LayerNorm.
 _row("cohere", 5e5, None, 1e-5, 8192, None, Gguf("command-r", fixed=lambda x: {"use_qk_norm":
      x.count("block_count") >= 64}), interleaved=True, weights="for each head",

@@ -68,6 +68,17 @@ def llama4_gguf(layer: Layer) -> Config:
     return keys | {"no_rope_layer_interval": 4 if chunked else layer.get("block_count")}
 
 
+def minimax(layer: Layer) -> Config:
+    share = layer.count("rotary_dim", layer.head_dim) / layer.head_dim
+    return {"partial_rotary_factor": layer.get("partial_rotary_factor", share)}
+
+
+def inkling_type(layer: Layer) -> str:
+    given = layer.get("local_layer_ids")
+    local = (layer.index + 1) % 6 if given is None else layer.index in given
+    return "hybrid_sliding" if local else "hybrid"
+
+
 def inkling(layer: Layer) -> Config:
     sizes = {"num_attention_heads": 64, "num_key_value_heads": 16, "head_dim": 128}
     return {key: layer.get(f"swa_{key}", n) for key, n in sizes.items() if layer.local}

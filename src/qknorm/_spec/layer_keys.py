@@ -1,6 +1,6 @@
 """The keys of a config.json, as they hold for one layer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -39,10 +39,10 @@ class Layer:
     def number(self, key: str, sign: Literal["positive", "non-negative"] = "positive") -> float:
         return number(key, self._given(key)[key], sign)
 
-    def listed(self, key: str) -> list[Any]:
+    def listed(self, key: str) -> Sequence[Any]:
         if not isinstance(found := self.get(key, []), (list, tuple)):
             raise TypeError(f"{key} must be a list, but got {type_name(found)}")
-        return list(found)
+        return found
 
     def entry(self, key: str, default: Any = None) -> Any:
         """Of a list with one for each layer."""

@@ -54,10 +54,11 @@ def read_model(config: Any, name: str | None = None) -> Model:
         raise TypeError(
             f"config must be a transformers config or its dict, but got {type_name(config)}"
         )
-    names, part = [text.get("model_type")], ""
-    for key in ("thinker_config", "text_config", "decoder"):
+    names = [text.get("model_type")]
+    decoder = ["decoder"] if names == ["t5gemma2"] else []
+    for key in ("thinker_config", "text_config", *decoder):
         if inner := section(text, key):
-            text, part = inner, key if key == "decoder" else ""
+            text = inner
             names.append(text.get("model_type"))
     # An outer class that is known fixes its language model's, whatever that calls itself.
     names = [str(given).removesuffix("_text") for given in names if given] or [name]
@@ -65,11 +66,11 @@ def read_model(config: Any, name: str | None = None) -> Model:
     family = FAMILIES.get(str(name), UNKNOWN_FAMILY)
     # Only a key that is left out takes its default: a null says that there is no such setting.
     values = {**family.defaults, **text}
-    values |= {new: text[old] for old, new in family.renamed.items() if old in text}
+    values |= {new: text[old] for old, new in family.renamed.items() if text.get(old)}
     if not text.get("rope_parameters") and "rope_parameters" in family.defaults:
         given = complete or text.get("rope_scaling")
         values["rope_parameters"] = None if given else family.defaults["rope_parameters"]
-    return Model(name, family, values, part)
+    return Model(name, family, values, "".join(decoder))
 
 
 def part_with_qk_norm(config: Config) -> Model | None:

@@ -44,10 +44,8 @@ def _without_a_family(model: Model) -> Model:
     config = model.values
     strange = [key for key in config if re.search("rope|rotary|^factor$", str(key))]
     strange = [key for key in strange if key not in _USUAL_KEYS and config[key] is not None]
-    if nested := re.search(
-        r"'(\w*(mrope|xdrope)\w*|alpha)':", repr([*map(config.get, _USUAL_KEYS)])
-    ):
-        strange.append(nested[1])
+    for name in _USUAL_KEYS[:2]:  # and in their sections for each layer type
+        strange += re.findall(r"'(\w*rope_(?:section|inter)\w*|alpha)':", repr(config.get(name)))
     if strange:
         raise ValueError(
             f"the config has {reprlib.repr(strange[0])}, but no model_type to say what it means: "
@@ -69,9 +67,8 @@ def _chosen_layers(model: Model, given: str | int | None) -> list[Layer]:
     if given is None:
         return layers or [model.layer(layer_type=GLOBAL)]
     choice("layer_type", given, tuple(sorted({GLOBAL, LOCAL, CHUNKED, *(x.type for x in layers)})))
-    return [layer for layer in layers if layer.type == given] or [
-        model.layer(layer_type=str(given))
-    ]
+    layers = [layer for layer in layers if layer.type == given]
+    return layers or [model.layer(layer_type=str(given))]
 
 
 def rope_parameters(family: Family, layer: Layer, length: int | None) -> Parameters | None:

@@ -25,12 +25,8 @@ class Parameters:
 
     def __str__(self) -> str:
         """The scaling, in words."""
-        shown = {k: x for k, x in self.values.items() if isinstance(x, int | float)}
-        words = [
-            f"{k} {x:g}"
-            for k, x in shown.items()
-            if k not in ("rope_theta", "partial_rotary_factor")
-        ]
+        shown = {**self.values, "rope_theta": None, "partial_rotary_factor": None}
+        words = [f"{key} {x:g}" for key, x in shown.items() if isinstance(x, int | float)]
         words += ["a divisor for each pair"] * (self.values.get("divisors") is not None)
         name = str(self.values["rope_type"]).replace("default", "none")
         return f"{name} ({', '.join(words)})" if words else name

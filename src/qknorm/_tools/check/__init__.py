@@ -47,10 +47,9 @@ def check_on(probe: Probe, fn: Port, framework: str) -> CheckResult:
     if positions.ndim == 3:
         tries["only for text, as [B, T]"] = positions[0]
     if positions.max() >= NEAR_CONTEXT:
-        near = f"only up to {NEAR_CONTEXT - 1:,}"
-        tries |= {
-            f"{x}, {near}".lstrip(", "): p.clip(0, NEAR_CONTEXT - 1) for x, p in tries.items()
-        }
+        for limit, tried in list(tries.items()):
+            near = f"{limit}, only up to {NEAR_CONTEXT - 1:,}".lstrip(", ")
+            tries[near] = tried.clip(0, NEAR_CONTEXT - 1)
     for limit, tried in tries.items():
         easier = replace(probe, arrays=probe.arrays | {"positions": tried})
         try:

@@ -64,10 +64,7 @@ def last_resorts(probe: Probe, simulator: Simulator, k: Array) -> Iterator[Suspe
         longer = f"RoPE's cosines and sines are multiplied by {gain:.4g}."
         changes = {"frequencies": tuple(found), "rotary_dim": dim, "factor": 1.0, "direction": 1}
         if right.direction:
-            name, fix = (
-                "wrong_scaling",
-                "Use the layer's own scaling, if it has any. Others may differ.",
-            )
+            name, fix = "wrong_scaling", "Use this layer's own scaling, if any. Others may differ."
             problem = "RoPE's frequencies are scaled unevenly, as by YaRN or Llama 3's rule."
             yield _both("wrong_magnitude", longer, fix, magnitude=gain)
         else:
@@ -208,14 +205,14 @@ def _layout(right: Choices, head_dim: int) -> Iterator[Suspect]:
 def _axes(right: tuple[int, ...]) -> Iterator[Suspect]:
     sizes, pairs = np.bincount(right, minlength=3), np.arange(len(right))
     fix = f"Give the pairs, in order, the positions of the axes {''.join(map(str, right))}."
+    last = max(right)
     for problem, axes in (
-        ("One position turns every pair, as for text.", 0 * pairs),
+        ("One position rotates every pair, as for text.", 0 * pairs),
         ("Each axis has a block of pairs.", np.sort(right)),
         ("The axes alternate.", np.where(pairs < 3 * sizes[pairs % 3], pairs % 3, 0)),
-        ("The last two axes are swapped.", [*range(max(right) - 1), max(right), max(right) - 1]),
+        ("The last two axes are swapped.", np.take([*range(last - 1), last, last - 1], right)),
     ):
-        axes = np.take(axes, right) if "swapped" in problem else axes
-        yield _both("wrong_axes", problem, fix, axes=tuple(np.clip(axes, 0, max(right))))
+        yield _both("wrong_axes", problem, fix, axes=tuple(np.clip(axes, 0, last)))
 
 
 def _angles(right: Choices, simulator: Simulator, k: Array) -> Iterator[Suspect]:

@@ -59,7 +59,7 @@ def errors_naming(source: str) -> Iterator[None]:
     """Make the error about a setting say whose setting it is."""
     try:
         yield
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, ArithmeticError) as error:
         raise ValueError(f"{source} has a bad setting: {error}") from None
 
 

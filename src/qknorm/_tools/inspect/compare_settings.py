@@ -1,7 +1,8 @@
 """How the descriptions of two checkpoints' layers differ."""
 
-import math
 from collections.abc import Callable
+from itertools import product
+from math import isclose
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ _SETTINGS: dict[str, tuple[Callable[[Description], Any], str]] = {
     "heads": (lambda x: x.heads, "there are {} and {} query heads"),
     "kv_heads": (lambda x: x.kv_heads, "there are {} and {} key heads"),
     "head_dim": (lambda x: x.layer.head_dim, "a head has {} and {} channels"),
-    "key_layer": (lambda x: x.key_layer, "the keys are those of layers {} and {}"),
+    "key_layer": (lambda x: x.family and x.key_layer, "the keys are those of layers {} and {}"),
     "norm": (_norm, "the norm is {}, and {}"),
     "eps": (lambda x: x.eps, "the norm's eps (rms_norm_eps) is {:.6g} and {:.6g}"),
     "query_scale": (lambda x: x.query_scale, "the query scales are {:.4g} and {:.4g}"),
@@ -52,37 +53,35 @@ def setting_differences(
     first: Checkpoint, second: Checkpoint
 ) -> tuple[list[LayerFinding], tuple[str, ...]]:
     """And the settings that could not be compared, since a checkpoint does not give them."""
-    found, unknown = [], {*first.model.unknown, *second.model.unknown}
+    models, found = (first.model, second.model), []
+    readable = [name for name in _SETTINGS if name not in models[0].unknown + models[1].unknown]
+    unknown = _SETTINGS.keys() - readable
     layers = {*first.layers, *first.without_norm} & {*second.layers, *second.without_norm}
-    known = first.model.family.norm and second.model.family.norm  # or its rules for layers are not
-    for index in sorted(layers) if known else [-1]:
-        for name, (read, words) in _SETTINGS.items():
-            if name in first.model.unknown + second.model.unknown:
-                continue
-            try:
-                a, b = (
-                    describe(x.model, index, None if known else GLOBAL) for x in (first, second)
-                )
-                ours, theirs = read(a), read(b)
-                if ours is not None and theirs is not None and not _same(name, a, b, ours, theirs):
-                    where = index if known and name != "eps" else None
-                    found.append((name, words.format(ours, theirs), where))
-            except (TypeError, ValueError, ArithmeticError):
-                unknown.add(name)
+    known = all(model.family.norm for model in models)  # or their rules for layers are not
+    for index, name in product(sorted(layers) if known else [-1], readable):
+        try:
+            a, b = (describe(model, index, None if known else GLOBAL) for model in models)
+            if message := _difference(name, a, b):
+                found.append((name, message, index if known and name != "eps" else None))
+        except (TypeError, ValueError, ArithmeticError):
+            unknown.add(name)
     return found, tuple(name for name in _SETTINGS if name in unknown)
 
 
-def _same(name: str, a: Description, b: Description, ours: Any, theirs: Any) -> bool:
+def _difference(name: str, a: Description, b: Description) -> str | None:
+    read, words = _SETTINGS[name]
+    if (ours := read(a)) is None or (theirs := read(b)) is None:
+        return None
     if name in ("rope_axes", "rope_scaling") and a.rotary_dim != b.rotary_dim:
-        return bool(a.family and b.family)  # that difference is named instead
-    if name != "rope_scaling":
-        return (
-            math.isclose(ours, theirs, rel_tol=_ROUNDING) if type(ours) is float else ours == theirs
-        )
-    # With one base on both sides, what still differs is the scaling. Stored divisors were made for
-    # one of the two.
-    tables = ([_table(x, base) for x in (a, b)] for base in (ours.base, theirs.base))
-    return any(np.allclose(x, y, rtol=_ROUNDING, atol=0) for x, y in tables)
+        same = bool(a.family and b.family)  # that difference is named instead
+    elif name == "rope_scaling":
+        # With one base on both sides, what still differs is the scaling. Stored divisors were made
+        # for one of the two.
+        tables = ([_table(x, base) for x in (a, b)] for base in (ours.base, theirs.base))
+        same = any(np.allclose(x, y, rtol=_ROUNDING, atol=0) for x, y in tables)
+    else:
+        same = ours == theirs or (type(ours) is float and isclose(ours, theirs, rel_tol=_ROUNDING))
+    return None if same else words.format(ours, theirs)
 
 
 def _table(stage: Description, base: float) -> list[float]:

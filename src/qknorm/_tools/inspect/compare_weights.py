@@ -34,9 +34,7 @@ def _of(checkpoint: Checkpoint, stack: Stack) -> Checkpoint:
         return checkpoint
     # The text model's settings say nothing of another stack's layers.
     weights = read_weights(checkpoint.other_stacks[stack])
-    return checkpoint._replace(
-        model=read_model({}), offset=checkpoint.offset and None, weights=weights
-    )
+    return checkpoint._replace(model=read_model({}), weights=weights)
 
 
 def _differences(first: Checkpoint, second: Checkpoint) -> Iterator[LayerFinding]:
@@ -77,6 +75,5 @@ def _differences(first: Checkpoint, second: Checkpoint) -> Iterator[LayerFinding
 
 
 def _close(a: Array, b: Array, roundings: list[Array]) -> bool:
-    if a.shape != b.shape:
-        return False
-    return bool(np.isclose(a, b, 0, reduce(np.fmax, roundings, 0), equal_nan=True).all())
+    allowed = reduce(np.fmax, roundings, 0)
+    return a.shape == b.shape and np.allclose(a, b, rtol=0, atol=allowed, equal_nan=True)

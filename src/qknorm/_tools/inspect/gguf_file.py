@@ -27,7 +27,7 @@ _MAX_DIMENSIONS = 4
 def read_gguf(file: File, start: bytes) -> Header:
     """`start` is the file's first bytes."""
     sizes = require("gguf", "files").GGML_QUANT_SIZES
-    kinds = {int(kind): (kind.name, *size) for kind, size in sizes.items()}
+    types = {int(type_id): (type_id.name, *size) for type_id, size in sizes.items()}
     cursor = _Cursor(file, start)
     if (version := cursor.scalar("I")) not in (2, 3):
         found = "big-endian" if version >> 24 in (2, 3) else f"version {version} of"
@@ -43,9 +43,9 @@ def read_gguf(file: File, start: bytes) -> Header:
     if not isinstance(alignment, int) or alignment < 1:
         raise ValueError(f"{file} is damaged: general.alignment is {alignment!r:.80}")
     base, tensors = cursor.at + -cursor.at % alignment, []
-    for name, shape, kind, offset in entries:
+    for name, shape, type_id, offset in entries:
         # A quantisation newer than the package has an unknown size, which no norm weight needs.
-        dtype, block, block_bytes = kinds.get(kind, (f"number {kind}", 1, 0))
+        dtype, block, block_bytes = types.get(type_id, (f"number {type_id}", 1, 0))
         length = math.prod(shape) * block_bytes // block
         tensors.append(Tensor(file, name, dtype, shape, base + offset, base + offset + length))
     return Header(tensors, metadata)
@@ -86,31 +86,31 @@ class _Cursor:
                 f"{self.file} is damaged: the string before byte {self.at:,} is not UTF-8"
             ) from None
 
-    def value(self, kind: int) -> Any:
-        if kind in _SCALARS:
-            return self.scalar(_SCALARS[kind])
-        if kind == _STRING:
+    def value(self, type_id: int) -> Any:
+        if type_id in _SCALARS:
+            return self.scalar(_SCALARS[type_id])
+        if type_id == _STRING:
             return self.string()
-        if kind != _ARRAY:
+        if type_id != _ARRAY:
             raise ValueError(f"{self.file} is damaged: unknown value type before byte {self.at:,}")
         return self.array()
 
     def array(self, depth: int = 1) -> list[Any] | None:
         """Only a short array of numbers, such as one for each layer, is kept."""
-        if (kind := self.scalar("I")) in _SCALARS:
-            count, dtype = self.scalar("Q"), np.dtype(f"<{_SCALARS[kind]}")
+        if (type_id := self.scalar("I")) in _SCALARS:
+            count, dtype = self.scalar("Q"), np.dtype(f"<{_SCALARS[type_id]}")
             if count <= MAX_LAYERS:
                 return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
             self.skip(count * dtype.itemsize)
             return None
         if depth > MAX_NESTING:
             raise ValueError(f"{self.file} is nested deeper than the limit of {MAX_NESTING} levels")
-        count = self.count("Q", self.strings_left if kind == _STRING else self.arrays_left)
-        if kind == _STRING:
+        count = self.count("Q", self.strings_left if type_id == _STRING else self.arrays_left)
+        if type_id == _STRING:
             self.strings_left -= count
             for _ in range(count):
                 self.skip(int.from_bytes(self.take(8), "little"))
-        elif kind == _ARRAY:
+        elif type_id == _ARRAY:
             self.arrays_left -= count
             for _ in range(count):
                 self.array(depth + 1)

@@ -22,10 +22,12 @@ def read_live(root: torch.nn.Module) -> tuple[Model, float | None, dict[Stack, N
     normed = [n for n, x in modules.items() if isinstance(x, QKNorm | Attention) and x.config.norm]
     ours = {f"{n}.{side}_norm.weight".lstrip("."): modules[n] for n in normed for side in "qk"}
     stacks = stacks_in(Tensor(b"", name, "", (), 0, 0) for name in held | ours)
-    configs = (getattr(module, "config", None) for module in modules.values())
-    model = model_for(next((x.to_dict() for x in configs if hasattr(x, "to_dict")), {}), stacks)
+    configs = (x.config for x in modules.values() if hasattr(getattr(x, "config", 0), "to_dict"))
+    model = model_for(next((config.to_dict() for config in configs), {}), stacks)
     chosen = main_stack(stacks, model)
     names = {t.name: key[0] for key, t in stacks[chosen].items()} if chosen else {}
+    for name in (t.name for found in stacks.values() for t in found.values() if t.name in held):
+        held[name] = _gathered(name, held[name])
     if names and names.keys() <= ours.keys():
         model = _own_model({names[name]: ours[name] for name in names}, names.keys() <= held.keys())
         norms = {name: ours[name].config.norm for name in names}
@@ -59,9 +61,13 @@ def _own_model(modules: dict[int, Any], have_weights: bool) -> Model:
     return Model("QKNorm", family, {"num_hidden_layers": max(modules) + 1})
 
 
-def _copy(name: str, x: Any) -> Tensor:
+def _gathered(name: str, x: Any) -> torch.Tensor:
     x = x.full_tensor() if hasattr(x, "full_tensor") else x
     if x.is_meta or not x.untyped_storage().nbytes():
         raise ValueError(f"{name} holds no values: load or gather the model's weights first")
-    data = x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+    return x.detach().cpu()
+
+
+def _copy(name: str, x: torch.Tensor) -> Tensor:
+    data = x.flatten().contiguous().view(torch.uint8).numpy().tobytes()
     return Tensor(data, name, _CODES.get(str(x.dtype), str(x.dtype)), x.shape, 0, len(data))
