@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 from transformers import Gemma3Config, Gemma3TextConfig
 
 import qknorm
@@ -128,3 +129,14 @@ def test_utf_16_needs_no_mark(load, encoding):
 def test_a_file_that_is_no_config_gets_its_cause(load, content, message):
     with pytest.raises(ValueError, match=f"config.json.*{message}"):
         load(content)
+
+
+def test_a_layer_whose_rope_has_axes_decodes_as_it_prefills():
+    rope = qknorm.Rope.from_config({"model_type": "qwen3_vl_text", "head_dim": 8})
+    config = replace(qknorm.preset("gemma3-4b")[0], embed_dim=8, head_dim=8, rope=rope)
+    layer, x = qknorm.torch.Attention(config).requires_grad_(False), torch.randn(2, 5, 8)
+    positions, cache = torch.randint(99, (3, 2, 5)), layer.init_cache(2, 8, torch.float32)
+    whole = layer(x, positions)
+    layer(x[:, :4], positions[..., :4], cache=cache)
+    torch.testing.assert_close(layer(x[:, 4:], positions[..., 4:], cache=cache), whole[:, 4:])
+    assert not torch.allclose(layer(x, positions[0]), whole, atol=1e-4)
