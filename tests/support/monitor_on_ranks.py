@@ -2,6 +2,9 @@
 
 import json
 import sys
+import warnings
+from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -100,7 +103,69 @@ def the_first_rank_of_a_subgroup_writes(mesh):
         assert json.loads(log.read_text())["step"] == 0
 
 
+@contextmanager
+def impatient(**options):
+    """A DDP model under a monitor that gives up on a rank after two seconds."""
+    model = DistributedDataParallel(GPT())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    options = {"optimizer": optimizer, "group": dist.group.WORLD} | options
+    with (
+        mock.patch("qknorm._monitor.ranks.PATIENCE", timedelta(seconds=2)),
+        warnings.catch_warnings(record=True, action="always") as said,
+        qknorm.monitor(model, **options) as m,
+    ):
+        yield model, optimizer, m, said
+    dist.barrier()
+
+
+def a_rank_that_has_joined_hangs_no_other(mesh, **options):
+    rank, ids = dist.get_rank(), padded_ids()
+    with impatient(**options) as (model, optimizer, m, said), model.join():
+        for _ in range(4 if rank == 0 else 2):
+            model(ids.chunk(2)[rank]).sum().backward()
+            optimizer.step()
+    assert len(m.records) == (4 if rank == 0 else 2)
+    for record in m.records:
+        assert_figures(record, GPT().figures(ids if record.step < 2 else ids[:2], "module."))
+    assert sum("join()" in str(warning.message) for warning in said) == (rank == 0)
+
+
+def validation_on_one_rank_hangs_no_other(mesh, first, **options):
+    rank, ids = dist.get_rank(), padded_ids()
+
+    def validate(model):
+        with torch.no_grad():
+            for _ in range(3 * (rank == 0)):
+                model.eval()(padded_ids(1))
+        model.train()
+        dist.barrier()
+
+    with impatient(every=2, **options) as (model, optimizer, m, said):
+        if first:
+            validate(model)
+        for _ in range(4):
+            model(ids.chunk(2)[rank]).sum().backward()
+            optimizer.step()
+            validate(model)
+    assert m.step == 4 and [record.step for record in m.records] == [0, 2]
+    for record in m.records:
+        assert_figures(record, GPT().figures(ids, "module."))
+    assert sum("validation" in str(warning.message) for warning in said) == (first and rank == 0)
+
+
+def ranks_that_only_infer_have_the_figures_of_them_all(mesh):
+    with qknorm.monitor(model := GPT().eval(), group=dist.group.WORLD) as m, torch.no_grad():
+        for _ in range(2):
+            model(padded_ids().chunk(2)[dist.get_rank()])
+    assert_figures(m.records[1], model.figures(padded_ids()))
+
+
 CHECKS = {
+    "join": a_rank_that_has_joined_hangs_no_other,
+    "join_by_calls": partial(a_rank_that_has_joined_hangs_no_other, optimizer=None),
+    "validation": partial(validation_on_one_rank_hangs_no_other, first=False, optimizer=None),
+    "validation_first": partial(validation_on_one_rank_hangs_no_other, first=True, optimizer=None),
+    "inference": ranks_that_only_infer_have_the_figures_of_them_all,
     "ddp": partial(a_record_covers_the_group, lambda m, _: DistributedDataParallel(m), True),
     "fsdp2": partial(a_record_covers_the_group, shard_layers, True),
     "fsdp2_of_projections": partial(a_record_covers_the_group, shard_projections, True),

@@ -1,5 +1,9 @@
 """A small GPT, and the monitor's figures from the whole logit matrix."""
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
 import numpy as np
 import torch
 from torch import nn
@@ -86,3 +90,33 @@ def padded_ids(seed=0):
     """Rows of unlike lengths, so that a mean of their means would be wrong."""
     ids = torch.randint(1, 32, (4, 9), generator=torch.Generator().manual_seed(seed))
     return ids * (torch.arange(9) < torch.tensor([[9], [2], [4], [7]]))
+
+
+class TwoThreads(nn.DataParallel):
+    """`nn.DataParallel` needs GPUs. This has its replicas, and a thread for each, on the CPU."""
+
+    def __init__(self, module):
+        nn.Module.__init__(self)
+        self.module, self.device_ids = module, [0, 1]
+
+    def forward(self, *args, **kwargs):
+        def copies(tensors, devices, *_, **__):
+            return [[x.clone() for x in tensors] for _ in devices]
+
+        file = sys.modules["torch.nn.parallel.replicate"]
+        with mock.patch.multiple(
+            file, _broadcast_coalesced_reshape=copies, _get_device_index=lambda i, _: i
+        ):
+            replicas = self.replicate(self.module, self.device_ids)
+
+        def run(i):
+            def half(x):
+                return x.chunk(2)[i] if isinstance(x, torch.Tensor) and x.ndim else x
+
+            return replicas[i](*map(half, args), **{name: half(x) for name, x in kwargs.items()})
+
+        with ThreadPoolExecutor(2) as pool:
+            outputs = list(pool.map(run, range(2)))
+        if isinstance(outputs[0], torch.Tensor):
+            return torch.cat(outputs)
+        return {"loss": torch.stack([output["loss"] for output in outputs])}

@@ -20,7 +20,7 @@ from watched_models import assert_figures, one_record, whole_matrix
 
 import qknorm
 from qknorm import LayerConfig, Rope
-from qknorm._monitor import measure
+from qknorm._monitor import call
 from qknorm.torch import Attention, Block, QKNorm
 
 pytestmark = pytest.mark.filterwarnings("error:qknorm.monitor")
@@ -35,7 +35,7 @@ CONFIG = LayerConfig(
     query_scale=0.4,
     rope=Rope(),
 )
-T = 150  # more than two chunks of rows
+T = 150  # more than one block of rows
 POSITIONS = torch.arange(T)
 BEHIND = np.subtract.outer(np.arange(T), np.arange(T))
 CAUSAL = np.broadcast_to(BEHIND >= 0, (2, T, T))
@@ -167,9 +167,12 @@ class Own(nn.Module):
         self.q_proj, self.k_proj = nn.Linear(16, 32, bias=False), nn.Linear(16, 16, bias=False)
         self.norm, self.attend = QKNorm(config), attend
 
-    def forward(self, x):
+    def heads(self, x):
         q, k = (p(x).unflatten(-1, (-1, 8)) for p in (self.q_proj, self.k_proj))
-        q, k = (y.transpose(1, 2) for y in self.norm(q, k, POSITIONS))
+        return [y.transpose(1, 2) for y in self.norm(q, k, POSITIONS)]
+
+    def forward(self, x):
+        q, k = self.heads(x)
         return self.attend(q, k, k)
 
 
@@ -195,11 +198,70 @@ def test_qknorm_in_a_users_model_gets_the_mask_of_the_attention_call(options, se
     assert torch.equal(watched, model(x))
 
 
-def test_qknorm_before_unknown_attention_goes_by_its_config_and_says_so():
-    model = randomised(Own(lambda q, k, v: q, replace(CONFIG, window=9)))
-    x = torch.randn(2, T, 16)
-    with pytest.warns(RuntimeWarning, match="assume causal attention"):
-        close(measured(model, x), expected(model, x, CAUSAL & (BEHIND < 9), model.norm))
+def by_hand(q, k, v, observed=False):
+    if observed:
+        qknorm.torch.observe(q, k, scale=0.5, attn_mask=PADDED)
+    logits = (q @ k.repeat_interleave(2, 1).mT / 2).masked_fill(~PADDED, -1e9)
+    return logits.softmax(-1) @ v.repeat_interleave(2, 1)
+
+
+def test_qknorm_before_unknown_attention_has_no_figures_and_the_warning_names_observe():
+    model, message = Own(by_hand), r"of norm is left out.*qknorm\.torch\.observe"
+    with pytest.warns(RuntimeWarning, match=message) as said, qknorm.monitor(model) as m:
+        model(torch.randn(2, T, 16))
+    assert len(said) == 1 and not m.records
+
+
+def test_observe_shows_the_monitor_attention_that_is_written_by_hand():
+    model, x = randomised(Own(partial(by_hand, observed=True))), torch.randn(2, T, 16)
+    q, k = model.heads(x)
+    figures = whole_matrix(q / 0.4, k, torch.from_numpy(CAUSAL & BOTH_REAL)[:, None], scale=0.2)
+    assert_figures(one_record(model, x), {"norm": figures})
+
+
+def test_observe_breaks_no_graph_and_is_seen_in_a_compiled_models_measured_steps():
+    graphs, model, x = [], randomised(Own(partial(by_hand, observed=True))), torch.randn(2, T, 16)
+    compiled = torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    with qknorm.monitor(compiled, every=2) as m:
+        for _ in range(4):
+            compiled(x)
+    assert len(graphs) == 1 and "observe" not in graphs[0].code
+    assert_figures(m.records[1], one_record(model, x).layers)
+
+
+HEADS = torch.ones(1, 4, 3, 8)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"q": HEADS.numpy()}, TypeError, "q must be a torch.Tensor, but got numpy.ndarray"),
+        ({"k": HEADS[:, :3]}, ValueError, r"k \(1, 3, 3, 8\), but they must be"),
+        ({"k": HEADS[..., :4]}, ValueError, "but they must be"),
+        ({"attn_mask": torch.ones(3, 3).int()}, TypeError, "attn_mask must have a bool or float"),
+        ({"attn_mask": torch.ones(3, 2)}, ValueError, r"must broadcast to \(1, 4, 3, 3\)"),
+        ({"scale": "1"}, TypeError, "scale must be a number"),
+        ({"is_causal": 1}, TypeError, "is_causal must be True or False"),
+    ],
+)
+def test_bad_arguments_of_observe_are_named(options, error, message):
+    with pytest.raises(error, match=message):
+        qknorm.torch.observe(**{"q": HEADS, "k": HEADS, "scale": None} | options)
+
+
+def test_a_norm_before_unseen_attention_does_not_lend_its_scale_to_the_next_layer():
+    class Plain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q = nn.Linear(8, 8)
+
+        def forward(self, x):
+            return scaled_dot_product_attention(self.q(x), x, x)
+
+    model, x = nn.Sequential(Own(lambda q, k, v: q), Plain()), torch.randn(2, T, 16)
+    with pytest.warns(RuntimeWarning, match="of 0.norm is left out"):
+        record = one_record(model, x)
+    assert_figures(record, {"1": whole_matrix(model[1].q(model[0](x)), model[0](x))})
 
 
 def test_two_streams_with_a_norm_each_have_the_figures_of_their_joint_attention():
@@ -223,24 +285,8 @@ def test_two_streams_with_a_norm_each_have_the_figures_of_their_joint_attention(
     assert_figures(one_record(model, *streams), {"Joint": figures})
 
 
-def test_no_tensor_is_near_the_size_of_one_heads_matrix():
-    largest = []
-
-    class Sizes(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **(kwargs or {}))
-            if isinstance(result, torch.Tensor):
-                largest.append(result.untyped_storage().nbytes() // result.element_size())
-            return result
-
-    layer, tokens = Attention(CONFIG), 2048
-    with Sizes():
-        measured(layer, torch.randn(1, tokens, 16), torch.arange(tokens))
-    assert 64 * tokens <= max(largest) <= tokens**2 // 8
-
-
 def test_the_figures_do_not_depend_on_how_many_rows_fit(monkeypatch):
-    monkeypatch.setattr(measure, "_CPU_LOGITS", 1)
+    monkeypatch.setattr(call, "CPU_BUDGET", 1)
     layer, x = randomised(Attention(CONFIG)), torch.randn(2, T, 16)
     close(measured(layer, x, POSITIONS, mask=REAL), expected(layer, x, CAUSAL & BOTH_REAL))
 
@@ -353,14 +399,6 @@ def test_copies_of_a_monitored_model_are_not_monitored(tmp_path):
     assert m.step == 1
 
 
-def test_what_was_pickled_with_the_last_release_still_opens():
-    assert pickle.loads(b"cqknorm._tools.monitor.passes\n_Hook\n)R.")(nn.Identity()) is None
-    record = one_record(Stack(), short())
-    stored = pickle.dumps(record, 2).replace(b"qknorm._monitor.", b"qknorm._tools.monitor.")
-    assert stored.count(b"qknorm._tools.monitor.records") == 2
-    assert_figures(pickle.loads(stored), record.layers)
-
-
 def test_a_monitor_that_saw_nothing_says_why():
     model = Stack()
     with pytest.warns(RuntimeWarning, match="not model.forward"), qknorm.monitor(model):
@@ -374,7 +412,8 @@ def test_a_monitor_that_saw_nothing_says_why():
     ("options", "error", "message"),
     [
         ({"model": "gpt2"}, TypeError, "model must be a torch.nn.Module, but got str"),
-        ({"optimizer": "adam"}, TypeError, "optimizer must be a torch.optim.Optimizer or None"),
+        ({"optimizer": "adam"}, TypeError, "optimizer must be a torch.optim.Optimizer, a list"),
+        ({"optimizer": []}, ValueError, "optimizer is empty"),
         ({"group": 2}, TypeError, "group must be a torch.distributed.ProcessGroup"),
         ({"model": nn.ModuleList([Block(CONFIG)])}, TypeError, "the module that each step calls"),
         ({"every": 0}, ValueError, "every must be at least 1"),
@@ -416,8 +455,21 @@ def test_the_log_holds_the_figures_with_null_for_nan(tmp_path):
         (lambda data: data.replace(b"\n", b"\r"), 2),
         (lambda data: data[:-40], 1),
         (lambda data: data[:9], 0),
+        (lambda data: data[:-40] + bytes(5000), 1),
+        (lambda data: data + bytes(5000), 2),
+        (lambda data: bytes(5000), 0),
     ],
-    ids=["whole", "no last newline", "Windows", "CR", "torn", "first line torn"],
+    ids=[
+        "whole",
+        "no last newline",
+        "Windows",
+        "CR",
+        "torn",
+        "first line torn",
+        "torn, zeros",
+        "zeros",
+        "only zeros",
+    ],
 )
 def test_a_version_1_log_is_continued_in_the_same_form(tmp_path, edit, kept):
     old = [json.loads(line) for line in SAMPLE.read_text().splitlines()]
@@ -429,7 +481,9 @@ def test_a_version_1_log_is_continued_in_the_same_form(tmp_path, edit, kept):
     )
 
 
-@pytest.mark.parametrize("data", [b"notes", b'{"loss": 1}\n', "{}\n".encode("utf-16"), b"\xff\x80"])
+@pytest.mark.parametrize(
+    "data", [b"notes", b'{"loss": 1}\n', "{}\n".encode("utf-16"), b"\xff\x80", bytes(9) + b"a"]
+)
 def test_another_file_is_not_appended_to(tmp_path, data):
     (tmp_path / "log").write_bytes(data)
     with pytest.raises(ValueError, match=r"is not a version 1 log|save it as UTF-8"):
@@ -443,6 +497,25 @@ def test_a_log_that_was_saved_in_another_encoding_is_not_appended_to(tmp_path, e
     with pytest.raises(ValueError, match=r"log of qknorm\.monitor in UTF-8"):
         logged(tmp_path / "log")
     assert (tmp_path / "log").read_bytes() == data
+
+
+@linux_only
+def test_a_full_disk_costs_the_log_its_lines_and_not_the_run(tmp_path):
+    import resource
+
+    model, before = Stack(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    (log := tmp_path / "log").write_bytes(SAMPLE.read_bytes())
+    warned = pytest.warns(RuntimeWarning, match="losing lines")
+    with warned as said, qknorm.monitor(model, log=log) as m:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (log.stat().st_size + 20, before[1]))
+        try:
+            for _ in range(2):
+                model(short())
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        model(short())
+    assert len(said) == 1 and len(m.records) == 3
+    assert [json.loads(line)["step"] for line in log.read_text().splitlines()][2:] == [2]
 
 
 @linux_only

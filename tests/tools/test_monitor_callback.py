@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from watched_models import padded_ids
+from watched_models import TwoThreads, padded_ids
 
 import qknorm
 
@@ -72,6 +72,21 @@ def test_the_callback_has_the_trainer_log_each_measured_step(tmp_path):
     made, logs = trainer(tmp_path, callback, logging_steps=5, save_strategy="no")
     made.train()
     assert list(logs) == [3, 6]
+
+
+def test_under_data_parallel_the_figures_are_those_of_the_whole_batch(tmp_path, monkeypatch):
+    """Plain `python` on a machine with two GPUs leads the trainer there."""
+    options = {"logging_steps": 1, "max_steps": 1, "save_strategy": "no"}
+    options["gradient_accumulation_steps"] = 1
+    made, logs = trainer(tmp_path, qknorm.torch.MonitorCallback(), **options)
+    monkeypatch.setattr(torch.nn, "DataParallel", TwoThreads)
+    made.args._n_gpu = 2
+    made._train_batch_size = made.args.train_batch_size
+    made.train()
+    assert isinstance(made.model_wrapped, TwoThreads)
+    with qknorm.monitor(fresh := llama()) as m:
+        fresh(padded_ids(), padded_ids() != 0)
+    assert {key: logs[1][key] for key in m.scalars()} == pytest.approx(m.scalars(), rel=1e-5)
 
 
 def test_the_callbacks_arguments_are_checked_at_once():

@@ -22,7 +22,7 @@ import qknorm
 
 pytestmark = pytest.mark.filterwarnings("error:qknorm.monitor")
 
-T, S = 70, 75  # more than one chunk of rows
+T, S = 140, 145  # more than one block of rows
 REAL = torch.stack([torch.arange(T) >= 20, torch.arange(T) < 50])
 KEYS = REAL[:, None, None]
 BOTH_REAL = KEYS & KEYS.mT
@@ -73,6 +73,21 @@ def test_a_bias_counts_in_the_entropy_alone():
     q, k, bias = torch.randn(2, 4, T, 8), torch.randn(2, 4, S, 8), 5 * RANDOM[0]
     record = one_record(Bare(), q, k, attn_mask=bias)
     assert_figures(record, {"Bare": whole_matrix(q, k, bias=bias)})
+
+
+@pytest.mark.parametrize("low", [-1e4, -65_504.0, -1e9])
+def test_a_logit_that_overcomes_an_additive_mask_is_seen(low):
+    q, k, mask = torch.randn(1, 2, 4, 8), torch.randn(1, 2, 4, 8), low * ~lower(4, 4)
+    q[..., 0], k[..., 0] = 0, 0
+    q[0, :, 1, 0], k[0, :, 3, 0] = torch.tensor([1.5, 0.5]), -low  # only head 0 gets through
+    seen = lower(4, 4).repeat(1, 2, 1, 1)
+    seen[0, 0, 1, 3] = True
+    weights = scaled_dot_product_attention(q, k, torch.eye(4).expand(1, 2, 4, 4), mask, scale=1.0)
+    assert weights[0, :, 1, 3].tolist() == [1, 0]
+    with qknorm.monitor(model := Bare(), threshold=None) as m:
+        model(q, k, attn_mask=mask, scale=1.0)
+    assert m.records[0].layers["Bare"].max_logit[0] == pytest.approx(-1.5 * low, rel=1e-3)
+    assert_figures(m.records[0], {"Bare": whole_matrix(q, k, seen, scale=1.0, bias=mask)})
 
 
 @pytest.mark.parametrize(
@@ -352,6 +367,7 @@ def test_attention_that_cannot_be_seen_gets_one_warning_that_names_it(unseen):
     model[0].never_called = KernelAttention()
     (message,), records = said_in_three_steps(model, padded_ids())
     assert "the attention of 1, 3 is left out" in message
+    assert "qknorm.torch.observe" in message or "TorchScript" in message
     assert [list(record.layers) for record in records] == [["0.layers.0", "0.layers.1"]] * 3
 
 

@@ -1,11 +1,14 @@
 """What a step is: with an optimizer, in many threads, and compiled."""
 
 import copy
+import itertools
 import json
+import pkgutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +17,7 @@ import transformers
 from accelerate import Accelerator
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from watched_models import GPT, assert_figures, padded_ids
+from watched_models import GPT, TwoThreads, assert_figures, padded_ids
 
 import qknorm
 
@@ -88,6 +91,127 @@ def test_an_optimizer_inside_another_takes_one_step(make, tmp_path):
         for _ in range(2):
             train_step(model, optimizer, padded_ids())
     assert [record.step for record in m.records] == [7, 8]
+
+
+def muon_and_adamw(model):
+    matrices = [weight for weight in model.layers.parameters() if weight.ndim == 2]
+    rest = [weight for weight in model.parameters() if all(weight is not m for m in matrices)]
+    return [torch.optim.Muon(matrices), torch.optim.AdamW(rest)]
+
+
+def test_with_several_optimizers_a_step_ends_when_all_have_stepped():
+    optimizers = muon_and_adamw(model := GPT())
+    with qknorm.monitor(model, optimizer=optimizers) as m:
+        for step, order in enumerate((optimizers, optimizers[::-1])):
+            expected = model.figures(padded_ids(step))
+            model(padded_ids(step)).square().mean().backward()
+            order[0].step()
+            assert m.step == len(m.records) == step
+            order[1].step()
+            assert m.step == step + 1
+            assert_figures(m.records[step], expected)
+
+
+def scaled_step(model, optimizers, scaler, ids, factor=1.0):
+    model.zero_grad()
+    scaler.scale(model(ids).square().mean() * factor).backward()
+    for optimizer in optimizers:
+        scaler.step(optimizer)
+    scaler.update()
+
+
+def fused(model):
+    return [torch.optim.AdamW(model.parameters(), fused=True)]  # which is called, and skips itself
+
+
+@pytest.mark.parametrize("make", [lambda model: [sgd(model)], muon_and_adamw, fused])
+def test_a_batch_that_the_scaler_skips_is_a_step_of_its_own(make):
+    optimizers, scaler, expected = make(model := GPT()), torch.amp.GradScaler("cpu"), []
+    step_of_scalers = torch.amp.GradScaler.step
+    with qknorm.monitor(model, optimizer=optimizers) as m:
+        for step, factor in enumerate([1.0, torch.inf, 1.0]):
+            expected.append(model.figures(padded_ids(step)))
+            scaled_step(model, optimizers, scaler, padded_ids(step), factor)
+            assert m.step == step + 1
+    assert scaler.get_scale() == 2**15 and torch.amp.GradScaler.step is step_of_scalers
+    for record, figures in zip(m.records, expected, strict=True):
+        assert_figures(record, figures)
+
+
+def test_a_scaled_run_that_has_turned_nan_is_reported_at_its_first_measured_step():
+    optimizer, scaler = sgd(model := GPT()), torch.amp.GradScaler("cpu")
+    with qknorm.monitor(model, optimizer=optimizer, every=2) as m:
+        scaled_step(model, [optimizer], scaler, padded_ids())
+        assert m.scalars()["qknorm/max_logit"] < 10
+        nn.init.constant_(model.embed.weight, torch.nan)
+        scaled_step(model, [optimizer], scaler, padded_ids())
+        assert not m.scalars()
+        with pytest.warns(RuntimeWarning, match="at step 2, .* logit of nan"):
+            scaled_step(model, [optimizer], scaler, padded_ids())
+        assert np.isnan(m.scalars()["qknorm/max_logit"])
+
+
+def test_a_scalers_step_of_another_optimizer_is_not_this_monitors():
+    optimizer, other, scaler = sgd(model := GPT()), GPT(), torch.amp.GradScaler("cpu")
+    with qknorm.monitor(model, optimizer=optimizer) as m:
+        scaled_step(other, [sgd(other)], scaler, padded_ids())
+        assert m.step == 0
+        train_step(model, optimizer, padded_ids())
+
+
+def test_a_loop_that_skips_a_batch_by_itself_moves_the_step_on():
+    optimizer = sgd(model := GPT())
+    expected = [model.figures(padded_ids(step)) for step in range(2)]
+    with qknorm.monitor(model, optimizer=optimizer) as m:
+        model(padded_ids(0))
+        m.step += 1
+        assert_figures(m.records[0], expected[0])
+        train_step(model, optimizer, padded_ids(1))
+    assert [record.step for record in m.records] == [0, 1]
+    assert_figures(m.records[1], expected[1])
+
+
+@pytest.mark.parametrize(
+    ("monitored", "steps"), [("wrapper", "calls"), ("wrapper", "optimizer"), ("inner", "optimizer")]
+)
+def test_under_data_parallel_the_figures_are_those_of_the_whole_batch(monitored, steps):
+    optimizer, wrapper = sgd(inner := GPT()), TwoThreads(inner)
+    model, prefix = (wrapper, "module.") if monitored == "wrapper" else (inner, "")
+    expected = []
+    with qknorm.monitor(model, every=2, optimizer=None if steps == "calls" else optimizer) as m:
+        for step in range(3):
+            expected.append(inner.figures(padded_ids(step), prefix))
+            wrapper(padded_ids(step)).square().mean().backward()
+            optimizer.step()
+    assert m.step == 3 and [record.step for record in m.records] == [0, 2]
+    for record in m.records:
+        assert_figures(record, expected[record.step])
+
+
+@pytest.mark.parametrize("where", ["observer.measure", "watch.is_cross_attention"])
+def test_a_fault_in_measuring_costs_that_layers_figures_and_gives_one_warning(where):
+    """It strikes in one of a step's two micro-batches, so the other must not pass for the whole."""
+    optimizer, expected = sgd(model := GPT()), []
+    works = pkgutil.resolve_name(f"qknorm._monitor.{where}")
+    fails = itertools.chain([0, 0, 1, 0] * 2, [0] * 4)
+
+    def faulty(*args, **kwargs):
+        if next(fails):
+            raise torch.OutOfMemoryError("no room\nfor this")
+        return works(*args, **kwargs)
+
+    with (
+        mock.patch(f"qknorm._monitor.{where}", faulty),
+        pytest.warns(RuntimeWarning) as said,
+        qknorm.monitor(model, optimizer=optimizer) as m,
+    ):
+        for _ in range(3):
+            expected.append(model.figures(padded_ids()))
+            train_step(model, optimizer, padded_ids())
+    (message,) = (str(warning.message) for warning in said)
+    assert message.endswith("0 is left out, since measuring it raised OutOfMemoryError: no room")
+    assert_figures(m.records[1], {"layers.1": expected[1]["layers.1"]})
+    assert_figures(m.records[2], expected[2])
 
 
 def test_a_run_with_nothing_to_record_says_why():

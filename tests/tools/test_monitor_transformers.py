@@ -15,6 +15,7 @@ import tokenizers
 import torch
 import transformers
 from transformers import AttentionInterface, AutoConfig, AutoModel, AutoTokenizer
+from watched_models import assert_figures, one_record, whole_matrix
 
 import qknorm
 from qknorm._cli import main
@@ -233,6 +234,20 @@ def test_flash_attentions_arguments_mean_the_same_mask(inputs, more, monkeypatch
     model.config._attn_implementation_internal = "flash_attention_2"
     check(model, figures, **inputs, **more)
     assert stand_in.call_count == 2
+
+
+@pytest.mark.parametrize(("window", "causal"), [((3, 5), False), ((3, 5), True), ((-1, 2), False)])
+@torch.no_grad()
+def test_flash_attentions_window_may_have_two_sides(window, causal, monkeypatch):
+    model, heads = small("llama"), []
+    stand_in = mock.Mock(side_effect=lambda _, q, k, *a, **o: (heads.append((q, k)) or q, None))
+    monkeypatch.setitem(AttentionInterface._global_mapping, "flash_attention_2", stand_in)
+    model.config._attn_implementation_internal = "flash_attention_2"
+    record = one_record(model, IDS, sliding_window=window, is_causal=causal)
+    seen = torch.ones(T, T, dtype=torch.bool).tril(0 if causal else window[1])
+    seen = seen if window[0] < 0 else seen.triu(-window[0])
+    names = ("layers.0.self_attn", "layers.1.self_attn")
+    assert_figures(record, {n: whole_matrix(*x, seen) for n, x in zip(names, heads, strict=True)})
 
 
 def test_unknown_attention_is_left_out_with_a_warning(monkeypatch):

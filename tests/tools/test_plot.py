@@ -106,6 +106,24 @@ def test_a_log_as_it_may_be_found_gives_the_same_picture(shown, edit):
     assert shown(edit(GROWING)) == shown(GROWING)
 
 
+LINES = GROWING.splitlines(keepends=True)
+BEFORE, AFTER = b"".join(LINES[:2]), b"".join(LINES[2:])
+POWER_CUTS = {
+    "at the end": GROWING + LINES[0][:30] + bytes(4096),
+    "resumed by release 0.1": BEFORE + LINES[2][:30] + bytes(4096) + b"\n" + AFTER,
+    "between lines": BEFORE + bytes(4096) + AFTER,
+    "over a line's end": BEFORE[:-1] + bytes(4096) + AFTER,
+    "within a line": BEFORE + LINES[2][:30] + bytes(40) + LINES[2][70:] + AFTER,
+    "at the start": bytes(4096) + b"\n" + GROWING,
+    "longer than a line may be": BEFORE + bytes((4 << 20) - 20) + AFTER + bytes(5 << 20),
+}
+
+
+@pytest.mark.parametrize("where", POWER_CUTS)
+def test_the_zeros_of_a_power_cut_cost_no_whole_line(shown, where):
+    assert shown(POWER_CUTS[where]) == shown(GROWING)
+
+
 def test_a_line_that_is_finished_during_the_reading_is_no_error(tmp_path, monkeypatch):
     (path := tmp_path / "log").write_bytes(GROWING[:-9])
     is_torn = log._is_torn
@@ -146,6 +164,7 @@ BAD = {
     "no list of numbers for max_logit of calm": GROWING.replace(b"2.0]", b'"2"]'),
     "line 6 is not valid JSON": GROWING + GROWING[:50] + b"\n" + GROWING,
     "limit of 4 MiB": b"[" * (5 << 20),
+    "line 1 is longer": bytes(40 << 20),
     "limit of 64 levels": b'{"a":' * 5000,
     "limit of 1,024": line(0, **{str(i): [1] for i in range(1025)}),
 }

@@ -24,29 +24,30 @@ def monitor(
     every: int = 1,
     threshold: float | None = THRESHOLD,
     log: str | os.PathLike[str] | None = None,
-    optimizer: "Optimizer | None" = None,
+    optimizer: "Optimizer | list[Optimizer] | tuple[Optimizer, ...] | None" = None,
     group: "ProcessGroup | None" = None,
 ) -> "Monitor":
     """A context manager that records the largest logit, entropy, and RMS of q and k, per head.
 
     Args:
-        model: Any that calls `scaled_dot_product_attention`, or is made of `nn.MultiheadAttention`
-            or `qknorm.torch` layers, or is from transformers.
+        model: Any that calls `scaled_dot_product_attention`, FlexAttention, flash attention or
+            `qknorm.torch.observe`, or is made of the layers of PyTorch, transformers or qknorm.
         every: Measure the steps whose number is a multiple of this. They count from 0.
         threshold: Warn when a layer's logit first passes this, or is not finite. None never warns.
         log: A JSON Lines file, which gains a line for each measured step.
-        optimizer: Each of its steps is a step, made of the passes in training mode since the last.
-            Without it, each call of the model is a step.
+        optimizer: One or several. A step ends when all have stepped, and is made of the passes in
+            training mode since the last. Without any, each call of the model is a step.
         group: A record covers all of its ranks, and the first of them writes the log.
     """
     every, path = count("every", every), optional_path("log", log)
     threshold = checked_threshold(threshold)
     require("torch", "torch")
-    from .steps import CallMonitor, OptimizerMonitor
+    from .optimizers import OptimizerMonitor
+    from .steps import CallMonitor
 
     if optimizer is None:
         return CallMonitor(model, every, threshold, path, group)
-    return OptimizerMonitor(model, every, threshold, path, group, optimizer)
+    return OptimizerMonitor(optimizer, model, every, threshold, path, group)
 
 
 def checked_threshold(threshold: object) -> float | None:

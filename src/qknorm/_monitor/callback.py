@@ -9,8 +9,9 @@ from transformers.trainer_callback import CallbackHandler, TrainerCallback
 
 from .._util.values import count, optional_path
 from . import THRESHOLD, checked_threshold
+from .compiled import EAGER
 from .modules import callers
-from .steps import EAGER, TrainingMonitor
+from .steps import Monitor
 
 
 class MonitorCallback(TrainerCallback):  # type: ignore[misc]
@@ -25,7 +26,7 @@ class MonitorCallback(TrainerCallback):  # type: ignore[misc]
         log: A JSON Lines file, which gains a line for each measured step.
     """
 
-    _monitor: TrainingMonitor
+    _monitor: Monitor
 
     def __init__(
         self,
@@ -46,7 +47,7 @@ class MonitorCallback(TrainerCallback):  # type: ignore[misc]
         in_group = distributed.is_available() and distributed.is_initialized()
         group = distributed.group.WORLD if in_group else None
         every = self._every or max(1, int(state.logging_steps))
-        self._monitor = TrainingMonitor(model, every, self._threshold, self._path, group)
+        self._monitor = Monitor(model, every, self._threshold, self._path, group)
         self._run.enter_context(self._monitor)
         # The trainer puts the callbacks that report, as to TensorBoard, before its user's. They
         # would be done with the logs before this one could add to them.
@@ -56,7 +57,8 @@ class MonitorCallback(TrainerCallback):  # type: ignore[misc]
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._monitor.step = state.global_step + 1  # the trainer counts a step once it is done
         if args.torch_compile and self._monitor.is_measured(self._monitor.step):
-            self._passes.enter_context(EAGER)  # callbacks get the model inside the compiled one
+            # Callbacks get the model inside the compiled one.
+            self._passes.enter_context(EAGER.used_by(self))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._passes.close()

@@ -5,8 +5,8 @@ to be measured, and once unwatched, for the result.
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import wraps
 from typing import Any
 
@@ -14,15 +14,15 @@ import torch
 from torch import nn
 
 from .._frontends.torch.private import disable_current_modes
-from .modes import is_watched, unwatched
-from .shared import Shared
+from .observer import is_watched, unwatched
+from .shared import Shared, wrapped
 
-_KINDS: Any = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+_CLASSES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 _thread = threading.local()
 
 
 def may_fuse(module: nn.Module) -> bool:
-    return isinstance(module, _KINDS) and not any(m.training for m in module.modules())
+    return isinstance(module, _CLASSES) and not any(m.training for m in module.modules())
 
 
 def _run_twice(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,14 +41,5 @@ def _run_twice(forward: Callable[..., Any]) -> Callable[..., Any]:
     return twice
 
 
-@contextmanager
-def _wrapped_classes() -> Iterator[None]:
-    """A hook would not do, since the encoder's layer leaves its fused path for that as well."""
-    with ExitStack() as restore:
-        for kind in _KINDS:
-            restore.callback(setattr, kind, "forward", kind.forward)
-            kind.forward = _run_twice(kind.forward)
-        yield
-
-
-RUN_TWICE = Shared(_wrapped_classes)
+# A hook would not do, since the encoder's layer leaves its fused path for that as well.
+RUN_TWICE = Shared(lambda: wrapped("forward", _run_twice, *_CLASSES))

@@ -1,8 +1,10 @@
 """Writing and reading the JSON Lines log."""
 
+import errno
 import io
 import json
 import mmap
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from .records import FORMAT, Heads, Record, as_json
 
 _START = json.dumps(FORMAT)[:-1].encode()
 _MAX_LINE_BYTES = 32 << 20
-_MAX_READ_MIB = 4  # of a line, whose parsed form may be 25 times that; 128 × 128 heads take 0.7
+_MAX_READ_MIB = 4  # of a line, which may take 25 times that once parsed; 128 × 128 heads take 0.7
 _FIGURE_TYPES = {float, int, type(None)}
 
 Layers = dict[str, dict[str, list[float | None]]]
@@ -27,14 +29,14 @@ class Log:
         check_destination(path)
         if path.is_file() and path.stat().st_size:
             _prepare_to_append(path)
-        self._file = path.open("ab")
+        self._file = path.open("ab", buffering=0)
+        self.close = self._file.close
 
     def append(self, record: Record) -> None:
-        self._file.write(f"{json.dumps(as_json(record))}\n".encode())
-        self._file.flush()
-
-    def close(self) -> None:
-        self._file.close()
+        line = f"{json.dumps(as_json(record))}\n".encode()
+        if (written := self._file.write(line)) < len(line):  # the disk is full
+            self._file.truncate(self._file.tell() - written)
+            raise OSError(errno.ENOSPC, "a line did not fit")
 
 
 def _is_record(line: bytes) -> bool:
@@ -50,40 +52,49 @@ def _is_torn(last: bytes) -> bool:
 
 
 def _prepare_to_append(path: Path) -> None:
-    """Drop the half line of a run that was killed while it wrote. Refuse any other file."""
+    """Drop the half line of a killed run, and the zeros of a power cut. Refuse any other file."""
     with path.open("r+b") as file:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             start, cut = data[:_MAX_LINE_BYTES], max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-            last = data[cut : cut + _MAX_LINE_BYTES]
-        first = start.lstrip().partition(b"\n")[0].partition(b"\r")[0]
-        partial = _is_torn(last)
-        if first and not _is_record(first) and not (partial and cut == 0):
+            last, size = data[cut : cut + _MAX_LINE_BYTES].rstrip(b"\0"), len(data)
+        first = re.split(b"[\n\r\0]", start.lstrip(b"\0").lstrip(), maxsplit=1)[0]
+        is_all_torn = cut == 0 and size <= _MAX_LINE_BYTES and (_is_torn(last) or not last)
+        if not (_is_record(first) or is_all_torn or start.isspace()):
             raise ValueError(
                 f"{path} exists and is not a version {FORMAT['version']} log of qknorm.monitor "
                 "in UTF-8: pass another path as log="
             )
-        if partial:
-            file.truncate(cut)
-        elif last:
+        kept = b"" if _is_torn(last) and b"\0" not in last else last
+        if size - cut <= _MAX_LINE_BYTES:
+            file.truncate(cut + len(kept))
+        if kept:
             file.seek(0, 2)
             file.write(b"\n")
 
 
 def read(path: Path) -> Iterator[tuple[int, Layers]]:
-    """Each record's step and figures, a line at a time. A torn last line is passed over."""
+    """Each record's step and figures, a line at a time.
+
+    A torn last line is passed over. So are the zeros that a power cut leaves, and what they tore.
+    """
     with path.open("rb") as file:
-        start = file.peek(64)
+        start = file.peek(64)[:64]
         refuse_lfs_pointer(path, start)
-        text, limit = io.TextIOWrapper(file, json.detect_encoding(start)), _MAX_READ_MIB << 20
+        encoding = "utf-8-sig" if bytes(4) in start else json.detect_encoding(start)
+        text, limit = io.TextIOWrapper(file, encoding), _MAX_READ_MIB << 20
         try:
             for number, line in enumerate(iter(lambda: text.readline(limit), ""), 1):
-                if len(line) == limit:
+                if "\0" in line and not line.endswith("\n"):
+                    line += text.readline(_MAX_LINE_BYTES)
+                parts, is_last = re.split("\0+", line), not line.endswith("\n")
+                if max(map(len, parts)) >= limit or len(line) >= limit + _MAX_LINE_BYTES:
                     raise ValueError(
                         f"line {number} is longer than the limit of {_MAX_READ_MIB} MiB"
                     )
-                is_last = not line.endswith("\n")
-                if line.strip() and not (is_last and _is_torn(line.encode())):
-                    yield _checked(parse_json(line, f"line {number}"), f"line {number}")
+                if len(parts) > 1 or (is_last and _is_torn(line.encode())):
+                    parts = [part for part in parts if _is_record(part.encode())]
+                for part in filter(str.strip, parts):
+                    yield _checked(parse_json(part, f"line {number}"), f"line {number}")
                 if is_last:  # what a running writer adds from here on is the rest of this line
                     return
         except UnicodeDecodeError:
@@ -93,9 +104,9 @@ def read(path: Path) -> Iterator[tuple[int, Layers]]:
 
 
 def _checked(record: dict[str, Any], line: str) -> tuple[int, Layers]:
-    kind, version, step, layers = map(record.get, ("format", "version", "step", "layers"))
-    if kind != FORMAT["format"]:
-        raise ValueError(f"{line} has the format {kind!r:.40}, and not {FORMAT['format']!r}")
+    found, version, step, layers = map(record.get, ("format", "version", "step", "layers"))
+    if found != FORMAT["format"]:
+        raise ValueError(f"{line} has the format {found!r:.40}, and not {FORMAT['format']!r}")
     if version != FORMAT["version"]:
         raise ValueError(
             f"{line} has version {version!r:.40}, but this qknorm reads {FORMAT['version']}"

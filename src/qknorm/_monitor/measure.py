@@ -1,118 +1,54 @@
-"""The figures of one attention call, from a few rows of its logits at a time."""
+"""The figures of one attention call, from a block of its logits at a time. Nothing here waits."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from .records import Heads
+from .call import AttentionCall, Block, count, span_of
 
-Seen = Callable[[slice], Tensor]
-"""For some queries, `[B or 1, H or 1, queries, S]`: true where one sees a key."""
-
-_MAX_ROWS = 64
-_CPU_LOGITS, _DEVICE_LOGITS = 1 << 21, 1 << 25  # how many are held at once
 _LEAST_EXPONENT = -60.0  # its exp adds nothing to a sum that holds a 1, and is far from subnormal
 
 
-@dataclass(frozen=True)
-class AttentionCall:
-    """Attention weights of `softmax(cap(scale · q·k) + biases)` over the keys that are `seen`."""
-
-    q: Tensor  # [B, H, T, d]
-    k: Tensor  # [B, Hkv, S, d]
-    seen: Seen  # a query that sees nothing is left out of every figure
-    scale: float = 1.0
-    scale_in_q: float = 1.0  # a query scale that q already carries
-    cap: float | None = None
-    biases: tuple[Tensor, ...] = ()  # each broadcasts to [B, H, T, S]
-    sinks: Tensor | None = None  # [H], one more logit in every softmax
-
-
-class Totals(NamedTuple):
-    """Each is `[H]`. All but the first are sums, so that calls can be pooled."""
-
-    max_logit: NDArray[np.float64]
-    entropy: NDArray[np.float64]
-    q_squares: NDArray[np.float64]
-    queries: NDArray[np.float64]
-    k_squares: NDArray[np.float64]
-    keys: NDArray[np.float64]
-
-    def pooled(self, other: "Totals") -> "Totals":
-        sums = (a + b for a, b in zip(self[1:], other[1:], strict=True))
-        return Totals(np.maximum(self.max_logit, other.max_logit), *sums)
-
-    @np.errstate(invalid="ignore")  # a mask may hide everything from one head
-    def heads(self) -> Heads:
-        q_rms, k_rms = np.sqrt(self.q_squares / self.queries), np.sqrt(self.k_squares / self.keys)
-        return Heads(self.max_logit, self.entropy / self.queries, q_rms, k_rms)
+def measure(call: AttentionCall) -> Tensor:
+    """`[6, H]`: the largest logit; the sums of entropy, q² and queries; those of k² and keys."""
+    k = call.k.contiguous().to(call.dtype)
+    (_, heads, tokens, head_dim), (_, kv_heads, slots, _) = call.q.shape, k.shape
+    scale = head_dim**-0.5 if call.scale is None else call.scale
+    largest, sums = k.new_full((heads,), -torch.inf), k.new_zeros((3, call.batch, heads, tokens))
+    used = k.new_zeros((call.batch, heads, slots), dtype=torch.bool)
+    for block in call.blocks():
+        q = call.q[:, :, block.rows].to(call.dtype)
+        grouped = (q * scale).reshape(len(q), kv_heads, -1, head_dim)
+        logits = (grouped @ k[:, :, block.keys].mT).view(call.batch, heads, q.shape[2], -1)
+        top, entropy, seen = _rows(call, block, logits)
+        del logits  # before the next are made
+        counted = seen.any(-1).expand_as(top)
+        terms = entropy, (q / call.scale_in_q).square().mean(-1).expand_as(top), counted
+        sums[..., block.rows] = torch.stack(terms).where(counted, 0)
+        largest = largest.maximum(top.amax((0, 2)))
+        used[..., block.keys] |= seen.any(2)
+    k_squares = torch.linalg.vector_norm(k, dim=-1).square().div_(head_dim)
+    k_squares = k_squares.repeat_interleave(heads // kv_heads, 1).where(used, 0)
+    return torch.stack([largest, *sums.sum((1, 3)), k_squares.sum((0, 2)), used.sum((0, 2))])
 
 
-def measure(call: AttentionCall) -> Totals | None:
-    """None if no query sees a key."""
-    if not call.q.numel() or not call.k.numel():
-        return None
-    with torch.autocast(call.q.device.type, enabled=False):
-        totals = _totals(call)
-    return totals if totals.queries.any() else None
-
-
-def in_chunks(tokens: int, rows_at_once: int = _MAX_ROWS) -> Iterator[slice]:
-    for start in range(0, tokens, rows_at_once):
-        yield slice(start, min(start + rows_at_once, tokens))
-
-
-def _totals(call: AttentionCall) -> Totals:
-    dtype = torch.promote_types(call.q.dtype, torch.float32)
-    q, k = call.q.to(dtype).contiguous(), call.k.to(dtype).contiguous()
-    batch = max(len(q), len(k))
-    (heads, tokens), (kv_heads, slots) = q.shape[1:3], k.shape[1:3]
-    most_logits = _CPU_LOGITS if q.device.type == "cpu" else _DEVICE_LOGITS
-    rows_at_once = max(1, min(_MAX_ROWS, most_logits // (batch * heads * slots)))
-
-    largest = q.new_full((batch, heads, tokens), -torch.inf)
-    entropy = torch.zeros_like(largest)
-    counted = torch.zeros_like(largest, dtype=torch.bool)
-    used = counted.new_zeros((batch, heads, slots))
-    for rows in in_chunks(tokens, rows_at_once):
-        seen = call.seen(rows)
-        seen_by_any = seen.any(2)
-        if not len(found := seen_by_any.flatten(0, 1).any(0).nonzero()):
-            continue
-        columns = slice(int(found[0]), int(found[-1]) + 1)
-        hidden = ~seen[..., columns]
-        used |= seen_by_any
-        counted[..., rows] = ~hidden.all(-1)
-
-        grouped = (q[:, :, rows] * call.scale).reshape(len(q), kv_heads, -1, q.shape[-1])
-        logits = (grouped @ k[:, :, columns].mT).view(batch, heads, *hidden.shape[2:])
-        largest[..., rows] = logits.masked_fill_(hidden, -torch.inf).amax(-1)
-        if call.cap is not None:
-            logits.div_(call.cap).tanh_().mul_(call.cap)
-        for bias in call.biases:
-            logits += bias.expand(batch, heads, tokens, slots)[:, :, rows, columns]
-        if call.cap is not None or call.biases:
-            logits.masked_fill_(hidden, -torch.inf)
-        if call.sinks is not None:
-            sinks = call.sinks.to(dtype).view(-1, 1, 1).expand(*logits.shape[:3], 1)
-            logits = torch.cat([logits, sinks], -1)
-        entropy[..., rows] = _entropy(logits)
-
-    q_squares = (q / call.scale_in_q).square().mean(-1)
-    k_squares = k.square().mean(-1).repeat_interleave(heads // kv_heads, 1)
-    terms = entropy.where(counted, 0), q_squares.where(counted, 0), counted
-    sums = (x.sum((0, 2)) for x in (*terms, k_squares.where(used, 0), used))
-    return Totals(*(x.cpu().double().numpy() for x in (largest.amax((0, 2)), *sums)))
-
-
-def _entropy(logits: Tensor) -> Tensor:
-    """log Σ eˣ − Σ x eˣ / Σ eˣ, with x = logit − the row's largest. It overwrites `logits`."""
-    x = logits.sub_(logits.amax(-1, keepdim=True)).clamp_min_(_LEAST_EXPONENT)
-    weights = x.exp()
+def _rows(call: AttentionCall, block: Block, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's largest logit and entropy, and the keys that it sees. It overwrites `logits`."""
+    scores, seen = logits, block.seen
+    if call.mods:
+        scores = call.scores(logits, block.rows, block.keys).where(block.allowed, -torch.inf)
+    if call.mods and count(span_of(block.allowed & ~seen)):
+        has_weight = scores > scores.amax(-1, keepdim=True) + _LEAST_EXPONENT
+        seen = seen | (has_weight & seen.any(-1, keepdim=True))
+    part = span_of(hidden := ~seen)
+    logits[..., part].masked_fill_(hidden[..., part], -torch.inf)
+    top = logits.amax(-1)
+    if call.sinks is not None:
+        scores = torch.cat([scores, call.sinks.view(-1, 1, 1).expand(*top.shape, 1)], -1)
+    peak = top[..., None] if scores is logits else scores.amax(-1, keepdim=True)
+    # In bits the entropy is log₂ Σ 2ˣ − Σ x 2ˣ / Σ 2ˣ. PyTorch's exp2 is faster than its exp.
+    x = scores.sub_(peak).clamp_min_(_LEAST_EXPONENT).mul_(math.log2(math.e))
+    weights = x.exp2()
     total = weights.sum(-1)
-    return total.log() - weights.mul_(x).sum(-1) / total
+    return top, (total.log2() - weights.mul_(x).sum(-1) / total) * math.log(2), seen

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from types import FrameType
 from typing import TypeVar
 
 import torch
@@ -11,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .._frontends.torch import private
 from .._util.values import type_name
 
-Kind = TypeVar("Kind")
+Caller = TypeVar("Caller")
 _COMPILED = "_orig_mod"  # the name under which torch.compile's wrapper holds the module
 
 
@@ -45,23 +46,27 @@ def is_compiled(module: nn.Module) -> bool:
 
 def is_training(model: nn.Module) -> bool:
     """`eval()` on the model inside DDP does not reach the wrapper."""
-    if isinstance(model, DistributedDataParallel):
+    if isinstance(model, (nn.DataParallel, DistributedDataParallel)):
         return is_training(model.module)
     inner = private.child_of(model, _COMPILED)
     return model.training if inner is None else is_training(inner)
 
 
-def callers(kind: type[Kind]) -> Iterator[Kind]:
-    """The objects of this kind whose methods are running in this thread, innermost first.
+def frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+def callers(cls: type[Caller]) -> Iterator[Caller]:
+    """The objects of this class whose methods are running in this thread, innermost first.
 
     A hook on every module would tell as much, but fused layers step aside for hooks.
     """
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_varnames[:1] == ("self",):
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, kind):
-                yield owner
+    for frame in frames():
+        is_method = frame.f_code.co_varnames[:1] == ("self",)
+        if is_method and isinstance(owner := frame.f_locals.get("self"), cls):
+            yield owner
 
 
 def running_module() -> nn.Module | None:

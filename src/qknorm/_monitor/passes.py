@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -32,33 +33,38 @@ class _Hook:
 
 
 @contextmanager
-def following(model: nn.Module, around: Callable[[nn.Module], Around]) -> Iterator[None]:
-    """Each outermost pass runs inside `around(the module that was called)`."""
+def following(model: nn.Module, around: Callable[[nn.Module, nn.Module], Around]) -> Iterator[None]:
+    """Each outermost pass runs inside `around(root, called)`.
+
+    The module that was called is `root`, or a replica of it that `nn.DataParallel` made.
+    """
     under_way: dict[int, tuple[nn.Module, Around]] = {}
 
-    def take(root: nn.Module) -> Around | None:
+    def take(called: nn.Module) -> Around | None:
         found = under_way.get(get_ident())
-        return under_way.pop(get_ident())[1] if found and found[0] is root else None
+        return under_way.pop(get_ident())[1] if found and found[0] is called else None
 
-    def begin(root: nn.Module) -> None:
-        abandon(root)  # Ctrl-C ends a pass without a hook
+    def begin(root: nn.Module, called: nn.Module) -> None:
+        abandon(called)  # Ctrl-C ends a pass without a hook
         if get_ident() not in under_way:
-            next(started := around(root))
-            under_way[get_ident()] = root, started
+            next(started := around(root, called))
+            under_way[get_ident()] = called, started
 
-    def finish(root: nn.Module) -> None:
-        if started := take(root):
+    def finish(called: nn.Module) -> None:
+        if started := take(called):
             next(started, None)
 
-    def abandon(root: nn.Module) -> None:
-        if started := take(root):
+    def abandon(called: nn.Module) -> None:
+        if started := take(called):
             started.close()
 
+    # A wrapper's `generate` calls the transformers model inside it, and not the wrapper.
+    roots = {model, *filter(is_model, model.modules())}
+    roots |= {m.module for m in model.modules() if isinstance(m, nn.DataParallel)}
     try:
         with ExitStack() as hooks:
-            # A wrapper's `generate` calls the transformers model inside it, and not the wrapper.
-            for root in (m for m in model.modules() if m is model or is_model(m)):
-                hooks.enter_context(root.register_forward_pre_hook(_Hook(begin)))
+            for root in roots:
+                hooks.enter_context(root.register_forward_pre_hook(_Hook(partial(begin, root))))
                 hooks.enter_context(root.register_forward_hook(_Hook(finish)))
                 hooks.enter_context(root.register_forward_hook(_Hook(abandon), always_call=True))
             yield

@@ -1,16 +1,19 @@
-"""What `scaled_dot_product_attention` is not told about `qknorm.torch` layers."""
+"""What an attention function is not told about `qknorm.torch` layers."""
 
+from collections import deque
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from .._layers.visibility import Tokens, visible
 from .._spec.settings import LayerConfig
 from ..torch._layers import Attention
 from ..torch._norms import QKNorm
-from .masks import by_order
-from .measure import AttentionCall
+from .call import AttentionCall, Keys, Mask
+from .masks import by_order, capped
+from .modules import callers
 from .observer import Observer
 
 _MOST_STREAMS = 3  # such as text, images and sound, each with a norm of its own
@@ -27,19 +30,22 @@ def before_core(observer: Observer, layer: Attention, core: Any, given: tuple[An
 def _core_call(
     config: LayerConfig, q: Tensor, k: Tensor, queries: Tokens, keys: Tokens
 ) -> AttentionCall:
-    def seen(rows: slice) -> Tensor:
-        some = Tokens(*(x[:, rows] for x in queries))
-        real = (some.order[:, :, None] == keys.order[:, None]).any(-1, keepdim=True)
-        return (visible(some, keys, config.window) & real)[:, None]
+    def seen(rows: slice, columns: Keys) -> Tensor:
+        some, near = Tokens(*(x[:, rows] for x in queries)), Tokens(*(x[:, columns] for x in keys))
+        real = (some.order[:, :, None] == near.order[:, None]).any(-1, keepdim=True)
+        return (visible(some, near, config.window) & real)[:, None]
 
     q, k = q.transpose(1, 2), k.transpose(1, 2)
-    return AttentionCall(q, k, seen, scale_in_q=config.query_scale, cap=config.soft_cap)
+    in_order = q.shape[2] == k.shape[2]  # a cache may be a ring
+    window = config.window if in_order else None, None
+    mask = Mask(seen, by_order(q, k, in_order, window=window).reach)
+    return AttentionCall(q, k, mask, 1.0, capped(config.soft_cap), scale_in_q=config.query_scale)
 
 
 class Normed(NamedTuple):
     norm: QKNorm
-    q: Tensor
-    k: Tensor | None
+    shape: torch.Size  # of its queries
+    caller: nn.Module | None
 
 
 class LatestNorms:
@@ -47,43 +53,26 @@ class LatestNorms:
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
-        self.waiting: list[Normed] = []
+        self.waiting: deque[Normed] = deque(maxlen=_MOST_STREAMS)
+        self.called: dict[QKNorm, None] = {}
 
     def after_norm(self, norm: Any, _: object, output: tuple[Tensor, Tensor | None]) -> None:
         if self._observer.is_active():
-            self.measure_by_config(keep=_MOST_STREAMS - 1)
-            self.waiting.append(Normed(norm, *output))
+            caller = next((module for module in callers(nn.Module) if module is not norm), None)
+            self.waiting.append(Normed(norm, output[0].shape, caller))
+            self.called[norm] = None
+
+    def after_linear(self) -> None:
+        """Once its caller has returned, a norm's attention is past, seen or not."""
+        while self.waiting and self.waiting[0].caller not in set(callers(nn.Module)):
+            self.waiting.popleft()
 
     def take(self, query: Tensor) -> list[Normed]:
         """The norms that made this query: one, none, or one for each stream of joint attention."""
-        for count in range(1, len(self.waiting) + 1):
-            made = self.waiting[-count:]
-            if query.numel() == sum(x.q.numel() for x in made if x.q.size(-1) == query.size(-1)):
-                del self.waiting[-count:]
-                self.measure_by_config()
-                return made
+        waiting = list(self.waiting)
+        self.waiting.clear()
+        for count in range(1, len(waiting) + 1):
+            shapes = [each.shape for each in waiting[-count:] if each.shape[-1] == query.size(-1)]
+            if query.numel() == sum(shape.numel() for shape in shapes):
+                return waiting[-count:]
         return []
-
-    def measure_by_config(self, keep: int = 0) -> None:
-        """Attention was computed some other way, so go by the layer's config."""
-        while len(self.waiting) > keep:
-            self._assume(*self.waiting.pop(0))
-
-    def _assume(self, norm: QKNorm, q: Tensor, k: Tensor | None) -> None:
-        if k is None:
-            self._observer.leave_out(norm, "it is a QKNorm that is called without keys")
-            return
-        self._observer.tally.notes.add(
-            "no call of scaled_dot_product_attention follows a QKNorm, so its figures assume "
-            "causal attention with the config's window and soft-cap, no padding and no cache"
-        )
-        self._observer.measure(norm, partial(_assumed_call, norm, q, k), q, k)
-
-
-def _assumed_call(norm: QKNorm, q: Tensor, k: Tensor) -> AttentionCall:
-    config = norm.config
-    q, k = (x[(None,) * (4 - x.ndim)].flatten(0, -4) for x in (q, k))
-    if not getattr(norm, "heads_first", False):
-        q, k = q.transpose(1, 2), k.transpose(1, 2)
-    seen = by_order(q, k, causal=True, window=config.window)
-    return AttentionCall(q, k, seen, scale_in_q=config.query_scale, cap=config.soft_cap)

@@ -3,36 +3,69 @@
 import functools
 import itertools
 import sys
-from typing import Any, TypeAlias
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
 
 from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from .._util.values import type_name
+from . import private
 from .modules import callers
 from .tally import Tally
 
-Group: TypeAlias = "distributed.ProcessGroup"
+PATIENCE = timedelta(seconds=10)
+_monitors_made: Counter[str] = Counter()  # by group, so that each has keys of its own in the store
 
 
-def check_group(group: object) -> None:
-    if group is not None and not isinstance(group, distributed.ProcessGroup):
-        raise TypeError(
-            "group must be a torch.distributed.ProcessGroup that this rank is in, such as "
-            f"torch.distributed.group.WORLD, or None, but got {type_name(group)}"
-        )
+class Ranks:
+    """A monitor's group. Without one, this rank is all."""
 
+    def __init__(self, group: object) -> None:
+        if group is not None and not isinstance(group, distributed.ProcessGroup):
+            raise TypeError(
+                "group must be a torch.distributed.ProcessGroup that this rank is in, such as "
+                f"torch.distributed.group.WORLD, or None, but got {type_name(group)}"
+            )
+        self.group: Any = group
+        self.is_first = group is None or group.rank() == 0
+        _monitors_made[name := getattr(group, "group_name", "")] += 1
+        self._keys = map(f"qknorm/{_monitors_made[name]}/{{}}".format, itertools.count())
+        self._under_join = False
 
-def is_first(group: "Group | None") -> bool:
-    return group is None or distributed.get_rank(group) == 0
+    def look_for_join(self, modules: Iterable[nn.Module]) -> None:
+        if self.group is not None:
+            around = itertools.chain(modules, callers(nn.Module))
+            wrappers = (m for m in around if isinstance(m, DistributedDataParallel))
+            self._under_join |= any(map(private.is_under_join, wrappers))
 
+    def all_come(self) -> bool:
+        """Each rank that asks gets the same answer. Unlike a collective, a store can give up."""
+        store, key = self.group.get_group_store(), next(self._keys)
+        with suppress(RuntimeError):  # the time is up, or the store's rank has ended
+            if store.add(f"{key}/ranks", 1) == self.group.size():
+                store.compare_set(key, "", "all")
+            with suppress(RuntimeError):
+                store.wait([key], PATIENCE)
+            return store.compare_set(key, "", "some") == b"all"
+        return False
 
-def gathered(tally: Tally, group: "Group | None") -> Tally:
-    """The ranks may have run different layers, so they exchange whole tallies."""
-    if group is None:
-        return tally
-    tallies: list[Any] = [None] * distributed.get_world_size(group)
-    distributed.all_gather_object(tallies, tally, group)
-    return functools.reduce(Tally.merge, tallies)
+    def gathered(self, tally: Tally) -> Tally:
+        """The ranks may have run different layers, so they exchange whole tallies."""
+        if self.group is not None and self._under_join and not self.all_come():
+            self.group = None
+            tally.notes.add(
+                "under DDP's join(), a rank has run out of data and missed a step, so from here on "
+                "each rank's records cover that rank alone"
+            )
+        if self.group is None:
+            return tally
+        tallies: list[Any] = [None] * self.group.size()
+        distributed.all_gather_object(tallies, tally, self.group)
+        return functools.reduce(Tally.merge, tallies)
 
 
 def is_dtensor(x: object) -> bool:

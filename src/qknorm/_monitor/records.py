@@ -1,4 +1,4 @@
-"""What the monitor records, and its forms as JSON and as a flat dict."""
+"""What the monitor records, also as JSON and as a flat dict."""
 
 import math
 from dataclasses import dataclass

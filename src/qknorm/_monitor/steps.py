@@ -2,7 +2,6 @@
 
 import bisect
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -10,54 +9,62 @@ from typing import Self
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
-from .._util.values import flag, type_name
-from . import ranks
+from .._frontends.torch.private import disable_current_modes
+from .._util.values import flag
 from .alarms import Alarms, warn
+from .compiled import EAGER
 from .log import Log
 from .modules import check_model, is_compiled, is_training, names_in
 from .passes import Around, following
+from .ranks import PATIENCE, Ranks
 from .records import Record, as_scalars
-from .shared import Shared
 from .tally import Tally
 from .watch import watching
 
-EAGER = Shared(lambda: torch.compiler.set_stance("force_eager"))  # compiled code cannot be watched
 _NO_PASS = (
     "call model(...) and not model.forward(...), and if the model is compiled, monitor what "
     "torch.compile returned"
 )
+_NO_TRAINING = f"after model.train(), {_NO_PASS}"
 
 
-class Monitor(ABC):
-    """Made by `qknorm.monitor`.
+class Monitor:
+    """Made by `qknorm.monitor`. A step is made of the passes in training mode up to `end_step`.
 
     Attributes:
         records: One for each measured step, oldest first. It may be cleared.
-        step: The number of the next step. Set it when a run resumes.
     """
 
+    _why_no_step = "the optimizer took no step, so nothing was recorded"
+
     def __init__(
-        self,
-        model: nn.Module,
-        every: int,
-        threshold: float | None,
-        log: Path | None,
-        group: "ranks.Group | None",
+        self, model: nn.Module, every: int, threshold: float | None, log: Path | None, group: object
     ) -> None:
         check_model(model)
-        ranks.check_group(group)
         self.records: list[Record] = []
-        self.step = 0
-        self._model, self._every, self._group = model, every, group
-        self._path = log if ranks.is_first(group) else None
+        self._model, self._every, self._ranks, self._step = model, every, Ranks(group), 0
+        self._path = log if self._ranks.is_first else None
         self._log: Log | None = None
         self._latest: Record | None = None
+        self._tally: Tally | None = None  # of this step's passes so far
         self._alarms = Alarms(threshold)
         self._entered = self._stepped = False
         self._lock = threading.RLock()
         self._hooks, self._until_backward_ends = ExitStack(), ExitStack()
+
+    @property
+    def step(self) -> int:
+        """The number of the next step. Set it when a run resumes, or when it skips a batch."""
+        return self._step
+
+    @step.setter
+    def step(self, number: int) -> None:
+        if number != self._step:
+            self._latest = None
+            if self._tally is not None:
+                self.end_step()
+        self._step = number
 
     def scalars(self, *, per_head: bool = False) -> dict[str, float]:
         """The last step as a flat dict, which is empty if that step was not measured."""
@@ -80,134 +87,120 @@ class Monitor(ABC):
         self._entered = False
         self._hooks.close()
         if error is None and not self._stepped:
-            warn(self._why_no_step())
+            warn(self._why_no_step)
 
-    @abstractmethod
-    def _around_pass(self, root: nn.Module) -> Around: ...
+    def _around_pass(self, root: nn.Module, called: nn.Module) -> Around:
+        tally = None
+        if self.is_measured(self._step) and is_training(called):
+            with self._lock:
+                tally = self._tally = self._tally or Tally()
+        with self._measuring(root, called, tally):
+            yield
 
-    @abstractmethod
-    def _why_no_step(self) -> str: ...
+    def end_step(self) -> None:
+        with self._lock:
+            step, tally, self._tally = self._step, self._tally, None
+            self._next_step()
+        if self.is_measured(step):
+            tally = tally or Tally(f"a step had no forward pass in training mode: {_NO_TRAINING}")
+            self._record(step, tally, len(self.records))
 
     def is_measured(self, step: int) -> bool:
         return step % self._every == 0
 
+    def _next_step(self) -> None:
+        self._step, self._latest, self._stepped = self._step + 1, None, True
+        self._until_backward_ends.close()
+
     @contextmanager
-    def _measuring(self, root: nn.Module) -> Iterator[Tally]:
+    def _measuring(self, root: nn.Module, called: nn.Module, into: Tally | None) -> Iterator[None]:
+        """A pass that fails adds nothing to the tally."""
+        if into is None:
+            yield
+            return
         names = names_in(self._model)
+        if called is not root:
+            names = dict(zip(called.modules(), map(names.__getitem__, root.modules()), strict=True))
+        self._ranks.look_for_join(names)
         compiled = set(filter(is_compiled, names))
         if compiled - {root} and torch.is_grad_enabled():
             # Checkpointing must repeat a compiled block the way that it ran at first.
             with self._lock:
-                self._until_backward_ends.enter_context(EAGER)
+                self._until_backward_ends.enter_context(EAGER.used_by(self))
         with ExitStack() as stack:
             if compiled:
-                stack.enter_context(EAGER)
-            yield stack.enter_context(watching(names))
+                stack.enter_context(EAGER.used_by(self))
+            tally = stack.enter_context(watching(names, called))
+            yield
+        with self._lock:
+            into.merge(tally)
 
     def _record(self, step: int, tally: Tally, first_place: int) -> None:
         """The records from `first_place` on are of steps that ran alongside this one."""
-        tally = ranks.gathered(tally, self._group)
+        with disable_current_modes():  # selective checkpointing may be around the whole model
+            tally = self._ranks.gathered(tally.fetch())
         record = Record(int(step), tally.layers())
         with self._lock:
             if record.layers:
                 self._latest = record
                 first_place = min(first_place, len(self.records))
                 bisect.insort(self.records, record, first_place, key=lambda each: each.step)
-                if self._log is not None:
-                    self._log.append(record)
+                try:
+                    if self._log is not None:
+                        self._log.append(record)
+                except OSError as error:
+                    tally.notes.add(f"the log {self._path} is losing lines: {error.strerror}")
             self._alarms.after_step(record, tally)
 
 
 class CallMonitor(Monitor):
     """Each call of the model is a step."""
 
-    def _around_pass(self, root: nn.Module) -> Around:
-        with self._lock:
-            step, place = self.step, len(self.records)
-            self.step, self._latest, self._stepped = step + 1, None, True
-            self._until_backward_ends.close()
-        try:
-            if not self.is_measured(step):
+    _why_no_step = f"no forward pass was seen: {_NO_PASS}"
+    _only_training = False
+
+    def __enter__(self) -> Self:
+        self._under_way: list[Tally | None] = []
+        return super().__enter__()
+
+    def _around_pass(self, root: nn.Module, called: nn.Module) -> Around:
+        if called is not root and self._under_way:  # a replica's share of that call
+            with self._measuring(root, called, self._under_way[-1]):
                 yield
-                return
-            with self._measuring(root) as tally:
+            return
+        if not self._is_step(called):
+            yield
+            return
+        with self._lock:
+            step, place = self._step, len(self.records)
+            self._next_step()
+        tally = Tally() if self.is_measured(step) else None
+        try:
+            with ExitStack() as stack, self._measuring(root, called, tally):
+                if called is root:
+                    self._under_way.append(tally)
+                    stack.callback(self._under_way.remove, tally)
                 yield
         except GeneratorExit:  # a pass that fails is no step
             with self._lock:
-                if self.step == step + 1:
-                    self.step = step
+                if self._step == step + 1:
+                    self._step = step
             raise
-        self._record(step, tally, place)
+        if tally is not None:
+            self._record(step, tally, place)
 
-    def _why_no_step(self) -> str:
-        return f"no forward pass was seen: {_NO_PASS}"
-
-
-class TrainingMonitor(Monitor):
-    """A step is made of the passes in training mode up to `end_step`."""
-
-    _tally: Tally | None = None  # of the passes so far
-
-    def _around_pass(self, root: nn.Module) -> Around:
-        if not (self.is_measured(self.step) and is_training(root)):
-            yield
-            return
-        with self._measuring(root) as tally:
-            yield
-        with self._lock:
-            self._tally = tally if self._tally is None else self._tally.merge(tally)
-
-    def end_step(self) -> None:
-        with self._lock:
-            step, tally = self.step, self._tally
-            self.step, self._tally, self._latest, self._stepped = step + 1, None, None, True
-            self._until_backward_ends.close()
-        if not self.is_measured(step):
-            return
-        if tally is None:
-            tally = Tally()
-            tally.notes.add(
-                f"a step had no forward pass in training mode: after model.train(), {_NO_PASS}"
+    def _is_step(self, called: nn.Module) -> bool:
+        """One rank may validate alone, so a group that has begun to train counts only training."""
+        if self._ranks.group is None:
+            return True
+        if is_training(called) and torch.is_grad_enabled():
+            self._only_training = True
+            return True
+        asks = not self._only_training and (self.is_measured(self._step) or not self._stepped)
+        if asks and not self._ranks.all_come():
+            self._only_training = True
+            warn(
+                f"not all ranks of the group called the model within {PATIENCE.seconds} seconds, "
+                "as with validation on one rank, so from here on only calls that train are steps"
             )
-        self._record(step, tally, len(self.records))
-
-    def _why_no_step(self) -> str:
-        return "the optimizer took no step, so nothing was recorded"
-
-
-class OptimizerMonitor(TrainingMonitor):
-    """A step ends with the optimizer's."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        every: int,
-        threshold: float | None,
-        log: Path | None,
-        group: "ranks.Group | None",
-        optimizer: Optimizer,
-    ) -> None:
-        super().__init__(model, every, threshold, log, group)
-        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-            optimizer = inner  # the wrappers of accelerate and Lightning run no hooks themselves
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(
-                f"optimizer must be a torch.optim.Optimizer or None, but got {type_name(optimizer)}"
-            )
-        self._optimizer, self._stepping = optimizer, False
-
-    def __enter__(self) -> Self:
-        super().__enter__()
-        before, after = map(torch.compiler.disable, (self._before_step, self._after_step))
-        self._hooks.enter_context(self._optimizer.register_step_pre_hook(before))
-        self._hooks.enter_context(self._optimizer.register_step_post_hook(after))
-        return self
-
-    def _before_step(self, *_: object) -> None:
-        self._stepping = True
-
-    def _after_step(self, *_: object) -> None:
-        """The hooks run twice where one optimizer's `step` calls that of its base class."""
-        if self._stepping:
-            self._stepping = False
-            self.end_step()
+        return not self._only_training

@@ -4,8 +4,10 @@ from collections import Counter
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from .measure import Totals
 from .records import Heads
 
 
@@ -16,29 +18,52 @@ class _Place(NamedTuple):
 
 
 class Tally:
-    def __init__(self) -> None:
-        self.left_out: dict[str, str] = {}  # modules' names, and why
-        self.notes: set[str] = set()  # what else the user must know to trust the figures
-        self._totals: dict[_Place, Totals] = {}
+    """It holds the totals that `measure` gives."""
 
-    def add(self, name: str, shard: int, totals: Totals) -> None:
-        place = _Place(name, len(totals.max_logit), shard)
-        known = self._totals.get(place)
-        self._totals[place] = totals if known is None else known.pooled(totals)
+    def __init__(self, *notes: str) -> None:
+        self.left_out: dict[str, str] = {}  # modules' names, and why
+        self.notes = set(notes)  # what else the user must be told
+        self._on_devices: list[tuple[_Place, Tensor]] = []
+        self._totals: dict[_Place, NDArray[np.float64]] = {}
+
+    def add(self, name: str, shard: int, totals: Tensor) -> None:
+        self._on_devices.append((_Place(name, totals.shape[1], shard), totals))
 
     def merge(self, other: "Tally") -> Self:
+        self._on_devices += other._on_devices
         for place, totals in other._totals.items():
-            self.add(place.name, place.shard, totals)
+            self._pool(place, totals)
         self.left_out |= other.left_out
         self.notes |= other.notes
         return self
 
+    def fetch(self) -> Self:
+        """The step's one wait, for each device."""
+        calls, self._on_devices = self._on_devices, []
+        fetched = {}
+        for device in {totals.device for _, totals in calls}:
+            parts = [totals for _, totals in calls if totals.device == device]
+            ends = np.cumsum([part.shape[1] for part in parts])
+            fetched[device] = iter(np.split(torch.cat(parts, 1).cpu().double().numpy(), ends, 1))
+        for place, totals in calls:
+            self._pool(place, next(fetched[totals.device]))
+        return self
+
+    def _pool(self, place: _Place, totals: NDArray[np.float64]) -> None:
+        if (known := self._totals.get(place)) is not None:
+            totals = np.vstack([np.maximum(known[0], totals[0]), known[1:] + totals[1:]])
+        self._totals[place] = totals
+
+    @np.errstate(invalid="ignore")  # a mask may hide everything from one head
     def layers(self) -> dict[str, Heads]:
-        shards: dict[tuple[str, int], dict[int, Heads]] = {}
+        """A layer that was left out of one pass or rank has no figures: they would be a part's."""
+        shards: dict[tuple[str, int], dict[int, NDArray[np.float64]]] = {}
         for (name, heads, shard), totals in self._totals.items():
-            shards.setdefault((name, heads), {})[shard] = totals.heads()
-        kinds, layers = Counter(name for name, _ in shards), {}
+            if name not in self.left_out and totals[3].any():
+                shards.setdefault((name, heads), {})[shard] = totals
+        calls, layers = Counter(name for name, _ in shards), {}
         for (name, _), parts in shards.items():
-            whole = Heads(*np.concatenate([parts[shard] for shard in sorted(parts)], axis=1))
-            layers[name if kinds[name] == 1 else f"{name} ({len(whole.entropy)} heads)"] = whole
+            top, entropy, q2, queries, k2, keys = np.hstack([parts[i] for i in sorted(parts)])
+            whole = Heads(top, entropy / queries, np.sqrt(q2 / queries), np.sqrt(k2 / keys))
+            layers[name if calls[name] == 1 else f"{name} ({len(top)} heads)"] = whole
         return layers

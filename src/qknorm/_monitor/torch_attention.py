@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from .masks import both, by_matrix, by_order
-from .measure import AttentionCall, Seen
+from .call import AttentionCall, ScoreMod
+from .masks import by_order, with_matrix
 from .padding import without_padding
 
 
@@ -35,7 +35,7 @@ class Sdpa(NamedTuple):
         for q, k, v in zip(*(x.detach().unbind() for x in self[:3]), strict=True):
             yield self._replace(query=q[None], key=k[None], value=v[None])
 
-    def call(self, has_heads: bool, is_self: bool | None, scale_in_q: float) -> AttentionCall:
+    def call(self, is_self: bool | None, has_heads: bool) -> AttentionCall:
         """Three axes are `[H, T, d]` if `has_heads`. `is_self` is None where it is not known."""
         leading = np.broadcast_shapes(self.query.shape[:-3], self.key.shape[:-3])
         one_head = max(self.query.ndim, self.key.ndim) == 3 and not (has_heads or self.enable_gqa)
@@ -49,19 +49,15 @@ class Sdpa(NamedTuple):
 
         q, k, mask = batched(self.query), batched(self.key), self.attn_mask
         q = q.expand(-1, max(q.shape[1], k.shape[1]), -1, -1)
-        seen = by_order(q, k, self.is_causal)
-        biases: tuple[Tensor, ...] = ()
-        if (first := _first_of_causal_bias(mask)) is not None:
-            seen = by_order(q, k, causal=True, first=first)
-        elif mask is not None:
-            masked, biases = by_matrix(q, k, batched(mask))
-            seen = both(seen, masked) if self.is_causal else masked
-            # With more keys than queries, only a row for each query can show which are its own.
-            aligned = q.shape[2] == k.shape[2] or mask.shape[-2:-1] == q.shape[2:3]
-            if is_self is not False:
-                seen = without_padding(q, k, seen, bool(is_self) and aligned)
-        scale = q.shape[-1] ** -0.5 if self.scale is None else self.scale
-        return AttentionCall(q, k, seen, scale, scale_in_q, biases=biases)
+        first = _first_of_causal_bias(mask)
+        ordered = by_order(q, k, self.is_causal or first is not None, first or 0)
+        if mask is None or first is not None:
+            return AttentionCall(q, k, ordered, self.scale)
+        masked, mods = with_matrix(q, k, ordered, batched(mask))
+        call = AttentionCall(q, k, masked, self.scale, mods)
+        # With more keys than queries, only a row for each query can show which are its own.
+        aligned = q.shape[2] == k.shape[2] or mask.shape[-2:-1] == q.shape[2:3]
+        return call if is_self is False else without_padding(call, bool(is_self) and aligned)
 
 
 def _first_of_causal_bias(mask: Any) -> int | None:
@@ -99,11 +95,11 @@ class Projections:
         self._run = _Run(run.input, run.layers + 1, run.width + width, run.numel + numel)
         self._bottleneck = weakref.ref(output) if width < x.size(-1) else None
 
-    def made(self, sdpa: Sdpa) -> bool:
+    def made(self, *qkv: Tensor) -> bool:
         """By three layers, or by fewer that give enough for all three."""
-        width = sum(x.size(-1) * (x.size(-3) if x.ndim > 3 else 1) for x in sdpa[:3])
+        width = sum(x.size(-1) * (x.size(-3) if x.ndim > 3 else 1) for x in qkv)
         # With three axes the heads may hide in the batch, where the width misses them.
-        numel = sum(x.numel() // max(1, x.size(-2)) for x in sdpa[:3]) * sdpa.query.size(-2)
+        numel = sum(x.numel() // max(1, x.size(-2)) for x in qkv) * qkv[0].size(-2)
         return self._run.layers >= 3 or (self._run.width >= width and self._run.numel >= numel)
 
 
@@ -122,7 +118,7 @@ def multi_head_call(given: dict[str, Any]) -> AttentionCall:
         return linear(x, weights[side].detach(), biases[side])
 
     q, k = projected(query, 0), projected(key, 1)
-    batch, slots = q.shape[1], len(k)
+    batch = q.shape[1]
     if given["bias_k"] is not None:
         k = torch.cat([k, given["bias_k"].expand(1, batch, -1)])
     q, k = (x.unflatten(-1, (heads, -1)).permute(1, 2, 0, 3) for x in (q, k))
@@ -131,26 +127,16 @@ def multi_head_call(given: dict[str, Any]) -> AttentionCall:
     if given["add_zero_attn"]:
         k = pad(k, (0, 0, 0, 1))
 
-    seen, added = _multi_head_masks(q, k, given["attn_mask"], given["key_padding_mask"])
-    if added:
-        is_self = query.is_set_to(key) and slots == q.shape[2]
-        seen = without_padding(q, k, seen, is_self, 0 if is_self else None)
-    return AttentionCall(q, k, seen, q.shape[-1] ** -0.5, biases=added)
-
-
-def _multi_head_masks(
-    q: Tensor, k: Tensor, attn_mask: Tensor | None, key_padding_mask: Tensor | None
-) -> tuple[Seen, tuple[Tensor, ...]]:
-    """Here true hides a key. No mask covers the keys that the layer appends."""
-    masks = []
-    if attn_mask is not None:
-        masks.append(attn_mask.unflatten(0, q.shape[:2]) if attn_mask.ndim == 3 else attn_mask)
-    if key_padding_mask is not None:
-        masks.append(key_padding_mask[..., None, None, :])
-    seen = by_order(q, k, causal=False)
-    biases: tuple[Tensor, ...] = ()
-    for mask in masks:
-        additive = torch.where(mask, -torch.inf, 0.0) if mask.dtype == torch.bool else mask
-        masked, bias = by_matrix(q, k, pad(additive, (0, k.shape[2] - mask.shape[-1])))
-        seen, biases = both(seen, masked), biases + bias
-    return seen, biases
+    # Here true hides a key. No mask covers the keys that the layer appends.
+    matrices = []
+    if (x := given["attn_mask"]) is not None:
+        matrices.append(x.unflatten(0, q.shape[:2]) if x.ndim == 3 else x)
+    if (x := given["key_padding_mask"]) is not None:
+        matrices.append(x[..., None, None, :])
+    mask, mods = by_order(q, k, causal=False), tuple[ScoreMod, ...]()
+    for x in matrices:
+        x = pad(x, (0, k.shape[2] - x.shape[-1]))
+        mask, bias = with_matrix(q, k, mask, ~x if x.dtype == torch.bool else x)
+        mods += bias
+    call, is_self = AttentionCall(q, k, mask, mods=mods), query.is_set_to(key)
+    return without_padding(call, is_self, 0 if is_self else None) if matrices else call

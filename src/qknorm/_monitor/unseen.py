@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -11,21 +12,21 @@ from torch import Tensor, nn
 from .modules import callers, running_module
 from .observer import Observer
 
-_REASON = "it makes no call of scaled_dot_product_attention that can be seen"
+_REASON = "it makes no attention call that can be seen: add a call of qknorm.torch.observe"
 _ATTENTION_CLASS = re.compile(r"(attention|attn)(\d+d?)?$", re.IGNORECASE)
-_KERNELS = re.compile("flash_attn|(flex|dot_product|memory_efficient)_attention")
+_KERNELS = re.compile("(flash|varlen)_attn|(flex|dot_product|memory_efficient)_attention")
 _PRODUCTS = frozenset({"matmul", "__matmul__", "bmm", "baddbmm", "einsum"})
 
 
 @lru_cache(1024)
-def named_as_attention(kind: type) -> bool:
+def named_as_attention(cls: type) -> bool:
     """By its own name, or by that of a kernel in its `forward`, since compiled calls are hidden."""
-    forward = inspect.unwrap(inspect.getattr_static(kind, "forward"))
+    forward = inspect.unwrap(inspect.getattr_static(cls, "forward"))
     if forward is inspect.unwrap(nn.MultiheadAttention.forward):
         return False  # it is always seen, and a hook would take its layer off the fused path
     code = getattr(forward, "__code__", None)
     used = " ".join(code.co_names + code.co_freevars) if code else ""
-    return bool(_ATTENTION_CLASS.search(kind.__name__) or _KERNELS.search(used))
+    return bool(_ATTENTION_CLASS.search(cls.__name__) or _KERNELS.search(used))
 
 
 class Unseen:
@@ -43,8 +44,8 @@ class Unseen:
 
     def check_script(self, module: nn.Module) -> None:
         with suppress(AttributeError, RuntimeError):  # a container has no code
-            kind, code = str(module.original_name), str(module.code)
-            if _ATTENTION_CLASS.search(kind) or _KERNELS.search(code):
+            name, code = str(module.original_name), str(module.code)
+            if _ATTENTION_CLASS.search(name) or _KERNELS.search(code):
                 self._observer.leave_out(module, "it runs as TorchScript")
 
     def after_operation(self, name: str, args: tuple[Any, ...]) -> None:
@@ -64,9 +65,13 @@ class Unseen:
         if module is not None and module in self._observer.names:
             self._observer.leave_out(module, _REASON)
 
-    def reasons(self) -> dict[str, str]:
+    def reasons(self, norms: Iterable[nn.Module]) -> dict[str, str]:
         """By name. A module that is only named as attention is answered for by those inside it."""
         observer = self._observer
+        answered = {child for module in observer.seen for child in module.children()}
+        for norm in norms:  # attention follows each `QKNorm`
+            if norm not in answered:
+                self._flag(norm)
         accounted = observer.seen | observer.left_out.keys()
         for module in self._named:
             inside = (m for m in module.modules() if m is not module)
