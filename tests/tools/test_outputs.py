@@ -100,6 +100,22 @@ def test_an_earlier_output_is_replaced_with_its_mode_unless_it_is_read_only(line
     assert f"{path}: the file is read-only" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name", ["out.npz", "out.safetensors"])
+def test_a_new_output_has_the_usual_mode(name):
+    assert main(["apply", "in.npz", "-o", name]) == 0
+    assert Path(name).stat().st_mode == Path("in.npz").stat().st_mode
+
+
+@linux_only
+def test_a_pipe_is_written_to_and_not_replaced():
+    os.mkfifo("pipe.safetensors")
+    reader = os.open("pipe.safetensors", os.O_RDONLY | os.O_NONBLOCK)
+    assert main(["apply", "in.npz", "-o", "pipe.safetensors"]) == 0
+    np.testing.assert_allclose(safetensors.numpy.load(os.read(reader, 4096))["q"], 1, 1e-6)
+    os.close(reader)
+    assert Path("pipe.safetensors").is_fifo()
+
+
 OTHERS = {"v": np.arange(3.0), "file": np.array(7, ">i2"), "q_weight": np.full(4, 0.5)}
 
 
@@ -147,14 +163,16 @@ def test_under_a_limit_a_write_works_or_its_error_names_the_output():
 
         run("apply in.npz -o /proc/out.npz")
         run("apply in.npz -o out.npz", resource.RLIMIT_FSIZE, 10)
+        run("apply in.npz -o out.safetensors", resource.RLIMIT_FSIZE, 10)
         np.savez("in.npz", q=np.ones((8192, 8, 128), "f4"))
         for source, room in (("in.npz", 90), ("out.safetensors", 48)):
             most = psutil.Process().memory_info().vms + (room << 20)
             run(f"apply {source} -o out.safetensors", resource.RLIMIT_AS, most)
     """
-    folder, size, fits, too_large = output_of(code, OMP_NUM_THREADS="1").splitlines()
+    folder, size, other, fits, too_large = output_of(code, OMP_NUM_THREADS="1").splitlines()
     assert folder.startswith("2 qknorm apply: error: /proc/out.npz: ")
     assert size == "2 qknorm apply: error: out.npz: File too large"
+    assert other.startswith("2 qknorm apply: error: out.safetensors: ") and "too large" in other
     assert fits.strip() == "0" and too_large.startswith("2 qknorm apply: error: ")
     assert sorted(os.listdir()) == ["in.npz", "m", "out.safetensors"]
 

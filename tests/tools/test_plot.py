@@ -13,8 +13,8 @@ import torch
 from qknorm._cli import main
 from qknorm._monitor import log
 from qknorm._tools.bench.gpt import GPT
-from qknorm._tools.monitor import plot
-from qknorm._tools.monitor.history import History
+from qknorm._tools.plot import figures
+from qknorm._tools.plot.history import History
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = (ROOT / "tests" / "formats" / "monitor-v1.jsonl").read_bytes()
@@ -23,11 +23,11 @@ SAMPLE = (ROOT / "tests" / "formats" / "monitor-v1.jsonl").read_bytes()
 def line(step, **layers):
     """Each layer is given as its heads' logits. Their entropy is 1 / logit."""
 
-    def figures(logits):
+    def heads(logits):
         entropy = [x and 1 / x for x in logits]
         return {"max_logit": logits, "entropy": entropy, "q_rms": logits, "k_rms": logits}
 
-    layers = {name: figures(logits) for name, logits in layers.items()}
+    layers = {name: heads(logits) for name, logits in layers.items()}
     record = {"format": "qknorm-monitor", "version": 1, "step": step, "layers": layers}
     return f"{json.dumps(record)}\n".encode()
 
@@ -66,7 +66,7 @@ def test_the_terminal_shows_each_layer_against_the_step(shown):
 def test_the_image_has_a_line_for_each_layer_and_the_threshold(shown):
     shown(GROWING, "--plot", "run.png")
     assert Path("run.png").read_bytes().startswith(b"\x89PNG")
-    top, bottom = plot.figure_of_runs([("run", History(Path("log"), 300))], 300).axes
+    top, bottom = figures.of_runs([("run", History(Path("log"), 300))], 300).axes
     calm, wild, broken, threshold = top.lines
     assert list(wild.get_xdata()) == [0, 10, 20, 30, 40] and list(broken.get_xdata()) == [40]
     assert list(wild.get_ydata()[:4]) == [1, 50, 1000, 4000] and set(calm.get_ydata()) == {2}

@@ -1,17 +1,17 @@
 """The one reader of text files, and the limits of what is read."""
 
+import random
+
 import pytest
 from processes import linux_only, output_of
 
 from qknorm._util.texts import read_json, read_text
 
 TEXT = "née, the quick brown fox\n\njumps over the lazy dog\n"
-THAI = "ภาษาไทยเป็นภาษาที่มีระดับเสียงของคำแน่นอน"  # in UTF-16 it has no zero byte, and is valid UTF-8
-ENCODINGS = [
-    "utf-8",
-    "utf-8-sig",
-    *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")),
-]
+THAI = "ภาษาไทยเป็นภาษาที่มีระดับเสียงของคำแน่นอน"
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
+UNMARKED = [f"utf-{n}-{end}" for n in (16, 32) for end in ("le", "be")]
+JAPANESE = "吾輩は猫である。名前はまだ無い。どこで生れたかとんと見当がつかぬ。"
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -21,11 +21,11 @@ def test_a_text_is_the_same_however_it_was_saved(tmp_path, encoding, newline):
     assert read_text(tmp_path / "é a.txt", 1000) == TEXT
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
-@pytest.mark.parametrize("text", [THAI, THAI * 100, "吾輩は猫である。名前はまだ無い。"], ids=len)
-def test_a_text_without_ascii_needs_no_byte_order_mark(tmp_path, text, encoding):
-    (tmp_path / "a").write_text(text, encoding)
-    assert read_text(tmp_path / "a", 100_000) == text
+@pytest.mark.parametrize("encoding", ["utf-8", *UNMARKED])
+@pytest.mark.parametrize("text", [THAI, JAPANESE, "\x1b[31mred\x1b[0m"], ids=len)
+def test_a_byte_order_mark_settles_the_encoding(tmp_path, text, encoding):
+    (tmp_path / "a").write_text(f"\ufeff{text}", encoding)
+    assert read_text(tmp_path / "a", 1000) == text
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,9 @@ def test_a_text_without_ascii_needs_no_byte_order_mark(tmp_path, text, encoding)
         "1,2,3,4\n",
         "{}[]();;",
         "Bush hid the facts",
+        "ÀÉÎÕÜàéîõü",
+        "\x1b[32mINFO\x1b[0m step 1\n" * 30,
+        '<?xml version="1.0" encoding="latin-1"?>é',
         "# coding: utf-16 \n",
     ],
 )
@@ -48,20 +51,26 @@ def test_a_short_or_odd_text_in_utf_8_is_read_as_it_is(tmp_path, text):
     assert read_text(tmp_path / "a", 1000) == text
 
 
-@pytest.mark.parametrize("text", ["ÀÉÎÕÜàéîõü", "\x1b[31mred\x1b[0m"], ids=ascii)
-def test_a_byte_order_mark_settles_a_text_that_could_pass_for_utf_16(tmp_path, text):
-    (tmp_path / "a").write_text(text, "utf-8-sig")
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [(TEXT + "It\u2019s “fine” at the café. " * 5, "cp1252"), (JAPANESE * 5, "shift_jis")],
+    ids=["Windows-1252", "Shift-JIS"],
+)
+def test_prose_in_an_older_encoding_is_read(tmp_path, text, encoding):
+    (tmp_path / "a").write_text(text, encoding)
     assert read_text(tmp_path / "a", 1000) == text
 
 
-@pytest.mark.parametrize("text", [TEXT, TEXT + "!"], ids=len)
-def test_a_text_in_another_encoding_is_refused(tmp_path, text):
-    (tmp_path / "a").write_text(text, "cp1252")
-    with pytest.raises(ValueError, match="a is not UTF-8, UTF-16 or UTF-32 text"):
-        read_text(tmp_path / "a", 1000)
+@pytest.mark.parametrize("encoding", [*UNMARKED, "binary"])
+def test_a_file_that_would_be_misread_is_refused(tmp_path, encoding):
+    text = "the quick brown fox\n" * 30
+    data = random.Random(0).randbytes(3000) if encoding == "binary" else text.encode(encoding)
+    (tmp_path / "a").write_bytes(data)
+    with pytest.raises(ValueError, match=r"a is not text .* save it as UTF-8"):
+        read_text(tmp_path / "a", 10_000)
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("encoding", ENCODINGS + UNMARKED)
 def test_json_is_the_same_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "a").write_text(f'{{\n"name": "{THAI}"\n}}\n', encoding, newline="\r\n")
     assert read_json(tmp_path / "a") == {"name": THAI}

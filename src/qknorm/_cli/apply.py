@@ -92,7 +92,7 @@ def _override(args: argparse.Namespace, part: str, settings: Any) -> Any:
 
 
 def _fill_in_defaults(arrays: dict[str, Array], path: Path, rotates: bool) -> list[str]:
-    """Bring the file's arrays into the form that the op takes, and say what was assumed."""
+    """Make the file's arrays the op's arguments, and say what was assumed."""
     if "q" not in arrays:
         raise ValueError(f"{path} has no array named q, only {sorted(arrays)}")
     q, notes = arrays["q"], []

@@ -8,7 +8,8 @@ from rich.text import Text
 
 from .._monitor import THRESHOLD
 from .._monitor.records import Record, as_json
-from .._tools.monitor import plot, reading
+from .._tools import pretrained
+from .._tools.plot import figures
 from .._util.values import count, number
 from . import reports, terminal
 from .terminal import printable, say, with_progress
@@ -23,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--text", type=Path, required=True, metavar="FILE", help="what the model reads")
     add("--tokens", type=int, default=1024, metavar="N", help="read at most N tokens; default 1024")
     about = "the dtype that the model runs in; default float32"
-    add("--dtype", choices=reading.DTYPES, default="float32", help=about)
+    add("--dtype", choices=pretrained.DTYPES, default="float32", help=about)
     about = "count the heads whose largest logit passes X; default %(default)g"
     add("--threshold", type=float, default=THRESHOLD, metavar="X", help=about)
     reports.add_options(parser)
@@ -33,11 +34,14 @@ def run(args: argparse.Namespace) -> None:
     most = count("--tokens", args.tokens)
     threshold = number("--threshold", args.threshold, "positive")
     reports.check_options(args)
-    record, tokens = reading.run_on_text(args.model, args.text, most, args.dtype, with_progress)
+    record, tokens = pretrained.run_on_text(args.model, args.text, most, args.dtype, with_progress)
     title = printable(f"{args.model} on the first {tokens:,} tokens of {args.text.name}")
     report = as_json(record) | {"model": args.model, "tokens": tokens, "dtype": args.dtype}
     reports.deliver(
-        args, report, lambda: _show(title, record, threshold), lambda: plot.figure(record, title)
+        args,
+        report,
+        lambda: _show(title, record, threshold),
+        lambda: figures.of_step(record, title),
     )
 
 
@@ -59,7 +63,7 @@ def _show(title: str, record: Record, threshold: float) -> None:
 
     places = [(name, head) for name, h in record.layers.items() for head in range(len(h.entropy))]
     rows = []
-    for key, figure in plot.TITLES.items():
+    for key, figure in figures.TITLES.items():
         values = np.concatenate([getattr(heads, key) for heads in record.layers.values()])
         name, head = places[values.argmin() if key == "entropy" else values.argmax()]
         spread = (f"{f(values):,.2f}" for f in (np.min, np.median, np.max))

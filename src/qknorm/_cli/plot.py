@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from rich.text import Text
 
 from .._monitor import THRESHOLD
-from .._tools.monitor import plot
-from .._tools.monitor.history import History, Layer
+from .._tools.plot import figures
+from .._tools.plot.history import History, Layer
 from .._util.values import number
 from . import reports, terminal
 from .terminal import printable, say
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
         for title, history in runs:
             _show(title, history, threshold)
 
-    reports.deliver(args, {}, show, lambda: plot.figure_of_runs(runs, threshold))
+    reports.deliver(args, {}, show, lambda: figures.of_runs(runs, threshold))
 
 
 def _show(title: str, history: History, threshold: float) -> None:

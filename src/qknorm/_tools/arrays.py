@@ -17,7 +17,7 @@ import numpy as np
 from .._spec.settings import Array
 from .._util.dtypes import numpy_dtype
 from .._util.extras import require
-from .._util.files import check_destination, replacing
+from .._util.files import check_destination, draft_of, replacing
 from .._util.texts import LFS_POINTER, refuse_lfs_pointer
 
 SUFFIXES = (".npz", ".safetensors")
@@ -25,11 +25,10 @@ _MAX_DEFLATION = 1040  # the most that deflate can shrink anything
 _ZIP, _NPY = (b"PK\x03\x04", b"PK\x05\x06"), b"\x93NUMPY"
 _PICKLES = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 _DTYPES = {  # by safetensors' names
-    **{f"{kind[0].upper()}{n}": f"{kind}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)},
+    **{f"{name[0].upper()}{n}": f"{name}{n}" for name in ("int", "uint") for n in (8, 16, 32, 64)},
     **{f"F{n}": f"float{n}" for n in (16, 32, 64)},
     **{"BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"},
 }
-_CODES = {name: code for code, name in _DTYPES.items()}
 _OTHER_TENSORS = (b"GGUF", b"\x89HDF", _NPY, LFS_POINTER, *_PICKLES)
 
 
@@ -71,23 +70,18 @@ def write_arrays(
 ) -> None:
     """The format is told from the suffix. Only safetensors keeps `metadata`."""
     check_destination(path, SUFFIXES)
-    as_npz = path.suffix.lower() == ".npz"
-    if as_npz and any(x.dtype.name == "bfloat16" for x in arrays.values()):
+    if path.suffix.lower() != ".npz":
+        return _write_safetensors(path, arrays, metadata)
+    if any(x.dtype.name == "bfloat16" for x in arrays.values()):
         raise ValueError(f"{path} cannot hold bfloat16: write a .safetensors file instead")
     with replacing(path) as file:
-        if as_npz:
-            np.savez(file, **arrays)
-        else:
-            _write_safetensors(file, arrays, metadata)
+        np.savez(file, **arrays)
 
 
 def update_arrays(path: Path, held: Mapping[str, Array], new: Mapping[str, Array]) -> None:
     """Replace some of the arrays that were read from a file, and keep all else that it holds."""
     if _is_safetensors(_start_of(path)):
-        metadata = read_metadata(path)
-        with replacing(path) as file:
-            _write_safetensors(file, {**held, **new}, metadata)
-        return
+        return _write_safetensors(path, {**held, **new}, read_metadata(path))
     members = {f"{name}.npy": x for name, x in new.items()}
     with replacing(path) as file, zipfile.ZipFile(path) as old, zipfile.ZipFile(file, "w") as out:
         out.comment = old.comment
@@ -176,17 +170,11 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
 
 
 def _write_safetensors(
-    file: IO[bytes], arrays: Mapping[str, Array], metadata: Mapping[str, str] | None
+    path: Path, arrays: Mapping[str, Array], metadata: Mapping[str, str] | None
 ) -> None:
-    """The package's own `save` makes two more copies, and panics if they do not fit."""
-    header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
-    widest_first, end = sorted(arrays.items(), key=lambda item: -item[1].itemsize), 0
-    for name, x in widest_first:
-        code = _CODES[x.dtype.name]
-        header[name] = {"dtype": code, "shape": x.shape, "data_offsets": (end, end + x.nbytes)}
-        end += x.nbytes
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
-    for _, x in widest_first:
-        file.write(x.ravel().view(np.uint8))
+    dense = {name: np.require(x, requirements="C") for name, x in arrays.items()}
+    with draft_of(path) as draft:
+        try:
+            require("safetensors.numpy", "files").save_file(dense, draft, metadata or None)
+        except require("safetensors", "files").SafetensorError as error:
+            raise OSError(error) from None

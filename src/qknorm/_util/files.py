@@ -2,16 +2,13 @@
 
 import errno
 import os
-import secrets
 import signal
 import stat
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import IO
-
-_FATAL_SIGNALS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGHUP")]
 
 
 def check_destination(path: Path, suffixes: tuple[str, ...] = ()) -> None:
@@ -29,51 +26,45 @@ def check_destination(path: Path, suffixes: tuple[str, ...] = ()) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path`, with its mode and owner, only once it is whole."""
-    check_destination(path)
-    try:
-        # A pipe or a device must not be replaced.
-        with path.open("wb") if path.exists() and not path.is_file() else _draft_of(path) as file:
-            yield file
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+    with draft_of(path) as draft, draft.open("wb") as file:
+        yield file
 
 
 @contextmanager
-def _draft_of(path: Path) -> Iterator[IO[bytes]]:
-    path = Path(os.path.realpath(path))
-    old = path.stat() if os.path.lexists(path) else None
-    draft = path.with_name(f".{secrets.token_hex(8)}.part")
-    mode = 0o600 if old else 0o666
-    with _removed_at_the_end(draft):
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            yield file
-        if old:
+def draft_of(path: Path) -> Iterator[Path]:
+    """A file that takes the place of `path`, with its mode and owner, only once it is whole."""
+    check_destination(path)
+    target, is_stream = Path(os.path.realpath(path)), path.exists() and not path.is_file()
+    try:
+        with _hidden_folder(None if is_stream else target.parent) as folder:
+            (draft := folder / "draft").touch()
+            old = (path if os.path.lexists(target) else draft).stat()
+            yield draft
+            if is_stream:  # a pipe or a device must not be replaced
+                path.write_bytes(draft.read_bytes())
+                return
             # Only root may give a file away, and some file systems have no owners or modes.
             for owner in ((-1, old.st_gid), (old.st_uid, -1)):
                 with suppress(OSError, AttributeError):
                     os.chown(draft, *owner)
             with suppress(PermissionError):
                 draft.chmod(stat.S_IMODE(old.st_mode))
-        os.replace(draft, path)
+            draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
 
 
 @contextmanager
-def _removed_at_the_end(path: Path) -> Iterator[None]:
-    """Also if a signal ends the process. A program's own handlers are left alone."""
+def _hidden_folder(parent: Path | None) -> Iterator[Path]:
+    """`tempfile` cleans up after all but SIGTERM. A program's own handler is left alone."""
 
-    def remove_and_die(number: int, _: object) -> None:
-        path.unlink(missing_ok=True)
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
+    def remove_and_die(*_: object) -> None:
+        stack.close()
+        signal.raise_signal(signal.SIGTERM)
 
-    fatal = _FATAL_SIGNALS if threading.current_thread() is threading.main_thread() else []
-    unhandled = [number for number in fatal if signal.getsignal(number) is signal.SIG_DFL]
-    for number in unhandled:
-        signal.signal(number, remove_and_die)
-    try:
-        yield
-    finally:
-        for number in unhandled:
-            signal.signal(number, signal.SIG_DFL)
-        path.unlink(missing_ok=True)
+    with ExitStack() as stack:
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            with suppress(ValueError):  # in any thread but the main one
+                signal.signal(signal.SIGTERM, remove_and_die)
+                stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
+        yield Path(stack.enter_context(TemporaryDirectory(".part", ".", parent)))

@@ -1,17 +1,19 @@
 """Reading text and JSON files, within limits."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .extras import require
 from .values import count, type_name
 
 MAX_JSON_BYTES = 32 << 20
 MAX_NESTING = 64
 LFS_POINTER = b"version https://git-lfs"
-_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # `read_text` raises instead
 
 
 def refuse_lfs_pointer(file: object, start: bytes) -> None:
@@ -29,14 +31,16 @@ def _read_bytes(path: Path, max_bytes: int) -> bytes:
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """The text of a UTF-8, UTF-16 or UTF-32 file, with `\\n` for every line end."""
-    from charset_normalizer import from_bytes  # here, since only `--text` needs it
-
-    # By default, a short text with some punctuation would read better to it as UTF-16.
-    readings = from_bytes(_read_bytes(path, max_bytes), cp_isolation=_UNICODE, threshold=0.6)
-    if (text := next((r for r in readings if r.encoding == "utf_8"), readings.best())) is None:
-        raise ValueError(f"{path} is not UTF-8, UTF-16 or UTF-32 text: save it as UTF-8")
-    return re.sub("\r\n?", "\n", str(text))
+    """With `\\n` for every line end. UTF-8 and any file with a byte-order mark are read exactly."""
+    if not (data := _read_bytes(path, max_bytes)):
+        return ""
+    require("chardet", "text")  # which guesses the other encodings
+    read = require("bs4.dammit", "text").UnicodeDammit(data, user_encodings=["utf-8"])
+    text = read.unicode_markup
+    # UTF-16 and UTF-32 without a mark may be valid UTF-8, full of zeros.
+    if read.contains_replacement_characters or text.count("\0") > len(text) / 4:
+        raise ValueError(f"{path} is not text in an encoding that can be told: save it as UTF-8")
+    return re.sub("\r\n?", "\n", text)
 
 
 def read_json(path: Path, max_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:

@@ -17,7 +17,7 @@ TITLES = {
 _MOST_IN_LEGEND = 12
 
 
-def figure(record: Record, title: str) -> Any:
+def of_step(record: Record, title: str) -> Any:
     layers = list(record.layers.values())
     size = (13, min(12, 2.5 + 0.12 * len(layers)))
     picture = require("matplotlib.figure", "plot").Figure(size, layout="constrained")
@@ -34,7 +34,7 @@ def figure(record: Record, title: str) -> Any:
     return picture
 
 
-def figure_of_runs(runs: list[tuple[str, History]], threshold: float) -> Any:
+def of_runs(runs: list[tuple[str, History]], threshold: float) -> Any:
     """A column for each titled run, on the same scales."""
     size = (2 + 5 * len(runs), 6)
     picture = require("matplotlib.figure", "plot").Figure(size, dpi=110, layout="constrained")

@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..._monitor import monitor
-from ..._monitor.records import Record
-from ..._util.extras import require
-from ..._util.texts import read_text
+from .._monitor import monitor
+from .._monitor.records import Record
+from .._util.extras import require
+from .._util.texts import read_text
 
 DTYPES = ("float32", "bfloat16", "float16")
 _MAX_BYTES = 256 << 20
@@ -104,7 +104,7 @@ def _quietly(logging: Any) -> Iterator[None]:
 
 @contextmanager
 def _blaming(what: str) -> Iterator[None]:
-    """On a bad file, transformers and tokenizers raise errors of every kind, even `Exception`."""
+    """On a bad file, transformers and tokenizers raise errors of every class, even `Exception`."""
     try:
         yield
     except Exception as error:

@@ -1,0 +1,1 @@
+"""Pictures of the records and logs of `qknorm.monitor`."""
