@@ -1,4 +1,4 @@
-"""Build against this Python, run the GPU tests and then the benchmarks, and write one JSON report.
+"""Build against this Python, run the benchmarks and the GPU tests, and write one JSON report.
 
 Nothing is installed from a network. The report is written again after each result, so a run that is
 cut short keeps what it has. `make gpu` and `make sweep` call this.
@@ -7,6 +7,7 @@ cut short keeps what it has. `make gpu` and `make sweep` call this.
 import argparse
 import contextlib
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -23,7 +24,11 @@ TESTS = [
     *(f"tests/triton/test_triton{name}.py" for name in ("_cuda", "")),
     *(f"tests/op/test_{name}.py" for name in ("pitfalls", "memory", "conformance")),
 ]
+# The results on real activations, and a training step in a graph.
+CHECK = "real_activations or a_graph_replays"
 ROUNDS = 5
+# Each step's share of the time. What one leaves goes to the next.
+STEPS = {"check": 0.25, "op": 0.4, "model": 0.15, "tests": 0.2}
 
 
 class Run:
@@ -33,7 +38,7 @@ class Run:
         self.path, self.seconds, self.start = path, seconds, time.monotonic()
         self.report: dict[str, Any] = {
             "format": "qknorm-gpu-run",
-            "version": 1,
+            "version": 2,
             "rehearsal": rehearses,
             "steps": {},
         }
@@ -77,91 +82,139 @@ def build(keep: Callable[..., None]) -> bool:
     return True
 
 
-def test(keep: Callable[..., None]) -> bool:
+def test(chosen: str, workers: int, keep: Callable[..., None]) -> bool:
+    """In a process of its own, since the tests change settings, such as JAX's optimisations."""
+    options = ["-q", "--tb=short", "-pno:cacheprovider", "-k", chosen, "--dist=worksteal"]
+    options += [f"--numprocesses={min(os.cpu_count() or 1, workers)}"]
+    options += [str(ROOT / path) for path in TESTS]
+    result: dict[str, Any] = {"passed": 0, "skipped": 0, "failed": {}}
+    outcomes, sender = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.get_context("spawn").Process(target=_pytest, args=(options, sender))
+    child.start()
+    sender.close()
+    try:
+        while True:
+            outcome, name, text = outcomes.recv()
+            if outcome == "failed":
+                result["failed"][name] = text
+            else:
+                result[outcome] += 1
+            keep(result)
+    except EOFError:
+        child.join()
+    finally:
+        if child.is_alive():
+            os.kill(child.pid, signal.SIGINT)  # so that it ends its workers
+            child.join(10)
+            child.kill()
+    return child.exitcode == 0 and result["passed"] > 0
+
+
+def _pytest(options: list[str], sender: Any) -> None:
     import pytest
 
-    result: dict[str, Any] = {"passed": 0, "skipped": 0, "failed": {}}
-
-    class Counter:
+    class Sender:
         def pytest_runtest_logreport(self, report: Any) -> None:
-            if report.failed:
-                result["failed"][report.nodeid] = report.longreprtext[-2000:]
-            elif report.skipped or report.when == "call":
-                result[report.outcome] += 1
-            keep(result)
+            if not report.passed or report.when == "call":
+                sender.send((report.outcome, report.nodeid, report.longreprtext[-2000:]))
 
-    workers = f"--numprocesses={min(os.cpu_count() or 1, 14)}"
-    options = ["-q", "--tb=short", "-pno:cacheprovider", "-k", "cuda", workers, "--dist=worksteal"]
-    status = pytest.main([*options, *(str(ROOT / path) for path in TESTS)], [Counter()])
-    if status == pytest.ExitCode.INTERRUPTED and not signal.getitimer(signal.ITIMER_REAL)[0]:
-        raise KeyboardInterrupt
-    return status == pytest.ExitCode.OK and result["passed"] > 0
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.exit(int(pytest.main(options, [Sender()])))
 
 
-def benchmark(name: str, rehearses: bool, keep: Callable[..., None]) -> bool:
+def benchmark(name: str, args: argparse.Namespace, keep: Callable[..., None]) -> bool:
+    import gpu_cases
     import torch
 
     from qknorm._cli.bench_tables import show
-    from qknorm._tools.bench import gpu, suites
+    from qknorm._tools.bench import runner
 
-    device, setting = torch.device("cuda", 0), contextlib.nullcontext()
-    if rehearses:
+    benchmarks = gpu_cases.op(args.peers) if name == "op" else getattr(gpu_cases, name)()
+    device, setting, report = "cuda:0", contextlib.nullcontext(), None
+    if args.rehearse:
         import rehearsal
 
-        device, setting = torch.device("cpu"), rehearsal.small_benchmarks()
-    reports: list[dict[str, Any]] = []
-
-    def note(report: dict[str, Any]) -> None:
-        reports.append(report)
-        keep(report)
-
+        device, setting = rehearsal.DEVICE, rehearsal.gpu_machine()
+        benchmarks = map(rehearsal.shortened, benchmarks)
     try:
         with setting:
-            if name == "op":
-                gpu.run(gpu.cases(), device, ROUNDS, note)
-            elif name == "model":
-                from qknorm._tools.bench import model
-
-                cases = [c for c in model.CASES if (c.dtype, c.part) == ("bfloat16", "whole")]
-                note(model.run(model.gemma_config(), cases, ROUNDS, device))
-            else:
-                suites.run(name, ROUNDS, device, note)
+            for report in runner.run(runner.pieces(benchmarks), ROUNDS, device):
+                keep(report)
     finally:
-        if reports:
-            show(reports[-1])
-    return not reports[-1].get("failed")
+        if report:
+            show(report)
+        torch.cuda.empty_cache()  # for the tests' processes
+    return not report["failed"]
 
 
-def main() -> int:
+def show_stored(path: Path) -> int:
+    from qknorm._cli.bench_tables import show
+    from qknorm._cli.terminal import say
+    from qknorm._tools.bench.report import migrated
+    from qknorm._util.texts import read_json
+
+    stored = read_json(path)
+    if stored.get("format") != "qknorm-gpu-run" or stored.get("version") not in (1, 2):
+        raise SystemExit(f"{path} is not a report of `make gpu` or `make sweep`, of version 1 or 2")
+    for name, step in stored["steps"].items():
+        say(f"{name}: {step['state']} after {step['seconds']:.0f} s {step.get('error', '')}")
+        result = step["result"] or {}
+        if "rows" in result:
+            show(migrated(result))
+        elif result:
+            say(f"{result['passed']} tests passed", *(f"FAILED {x}" for x in result["failed"]))
+    return 0
+
+
+def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--sweep", action="store_true", help="try other tile sizes and warps instead"
-    )
-    parser.add_argument("--rehearse", action="store_true", help="without a GPU: see rehearsal.py")
-    parser.add_argument("--seconds", type=float, default=465, help="when to stop; default 465")
-    parser.add_argument("--report", type=Path, help="default build/gpu/run.json or sweep.json")
-    args = parser.parse_args()
+    add = parser.add_argument
+    add("--sweep", action="store_true", help="try other tile sizes and warps instead")
+    add("--peers", type=Path, metavar="FOLDER", help="also time the kernels of its peers.py")
+    add("--steps", nargs="+", choices=STEPS, help="after the build, only these")
+    add("--rehearse", action="store_true", help="without a GPU: see rehearsal.py")
+    add("--seconds", type=float, default=465, help="when to stop; default 465")
+    add("--report", type=Path, help="default build/gpu/run.json or sweep.json")
+    add("--show", type=Path, metavar="FILE", help="run nothing, and print a stored report")
+    args = parser.parse_args(argv)
+    if args.show:
+        return show_stored(args.show)
+    if args.sweep and (args.peers or args.steps):
+        parser.error("--peers and --steps would have no effect with --sweep")
+    if args.peers and not (args.peers / "peers.py").is_file():
+        parser.error(f"--peers is {args.peers}, but must be a folder with a peers.py")
     path = args.report or SITE.parent / f"{'sweep' if args.sweep else 'run'}.json"
-    path.parent.mkdir(parents=True, exist_ok=True)
     run = Run(path, args.seconds, args.rehearse)
-    # pytest and the benchmarks let this one exception through, and tidy up after it.
-    for number in (signal.SIGALRM, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    # The tests import JAX, which would take most of the GPU's memory.
-    os.environ |= {"JAX_PLATFORMS": "cpu", "QKNORM_TEST_REHEARSAL": "1" if args.rehearse else ""}
-    sys.stdout.reconfigure(line_buffering=True)
 
     import torch
 
     if not (args.rehearse or torch.cuda.device_count()):
         parser.error(f"PyTorch {torch.__version__} sees no GPU: to rehearse, pass --rehearse")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # The steps let this one exception through, and tidy up after it.
+    for number in (signal.SIGALRM, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the GPU's memory
+    os.environ["QKNORM_TEST_REHEARSAL"] = "1" if args.rehearse else ""
+    sys.stdout.reconfigure(line_buffering=True)
+
     if not run.step("build", 1, build):
         return 1
-    outcomes = [] if args.sweep else [run.step("tests", 0.5, test)]
-    for name, share in [("tiles", 1)] if args.sweep else [("op", 0.9), ("model", 1)]:
-        outcomes.append(run.step(name, share, partial(benchmark, name, args.rehearse)))
+    work = {name: partial(benchmark, name, args) for name in ("op", "model")}
+    work["tiles"] = partial(benchmark, "sweep", args)
+    work["check"] = partial(test, f"cuda and ({CHECK})", 4)
+    work["tests"] = partial(test, "cuda", 14)
+    shares = {name: share for name, share in STEPS.items() if name in (args.steps or STEPS)}
+    shares, gone = {"tiles": 1.0} if args.sweep else shares, 0.0
+    for name, share in shares.items():
+        gone += share / sum(shares.values())
+        run.step(name, gone, work[name])
+        if name == "check" and run.report["steps"][name]["state"] == "failed":
+            print("The kernels failed the check, so no figure of theirs would mean anything")
+            break
     print(f"The report is {path}")
-    return 0 if all(outcomes) else 1
+    return 0 if all(step["state"] == "passed" for step in run.report["steps"].values()) else 1
 
 
 if __name__ == "__main__":

@@ -7,12 +7,18 @@ the results, and the host's clock times them. So the figures say nothing of a GP
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
 from unittest import mock
 
 import torch
 
 from qknorm._frontends.torch import gpu, self_test
 from qknorm._tools.bench.stub_driver import stub_driver
+
+DEVICE = "cpu:0"  # The benchmarks take any device but "cpu" for a GPU.
+TRACED = {"backend": "aot_eager", "fullgraph": True, "dynamic": False}
 
 
 @contextmanager
@@ -46,32 +52,40 @@ class Event:
 
 
 @contextmanager
-def clocks() -> Iterator[None]:
-    """A capture runs its calls at once, and a replay does nothing."""
-    with mock.patch.multiple(
-        torch.cuda,
-        Event=Event,
-        CUDAGraph=mock.Mock,
-        graph=nullcontext,
-        synchronize=lambda: None,
-        get_device_name=lambda device: "no GPU (a rehearsal)",
-    ):
-        yield
+def gpu_machine() -> Iterator[None]:
+    """With small models, and with peers that are traced but not compiled."""
+    import gpu_cases
 
-
-@contextmanager
-def small_benchmarks() -> Iterator[None]:
+    from qknorm._kernels.triton import launch
+    from qknorm._tools.bench import forms, models, torch_peers
     from qknorm._tools.bench import gpu as benchmark
-    from qknorm._tools.bench import model
 
-    config = model.gemma_config()
-    config.vocab_size, config.num_hidden_layers = 256, 2
+    def captured(function: Any, calls: int, capture: Any = benchmark.captured) -> Any:
+        capture(function, 1)
+        return function
+
+    def plan_but_do_not_launch(*arguments: Any, plan: Any = launch.Launch) -> None:
+        plan(*arguments)
+
+    cuda = {"Event": Event, "CUDAGraph": mock.Mock, "graph": nullcontext}
+    cuda |= dict.fromkeys(["synchronize", "set_sync_debug_mode"], lambda *arguments: None)
+    cuda["get_device_name"] = lambda device: "no GPU (a rehearsal)"
+    layers = models.preset("gemma3-270m")[:2]
     with (
         kernels(),
-        clocks(),
-        mock.patch.multiple(benchmark, TOKENS=64, _SCRATCH_BYTES=4),
-        mock.patch.multiple(
-            model, gemma_config=lambda: config, CASES=[c._replace(tokens=8) for c in model.CASES]
-        ),
+        mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.multiple(benchmark, scratch=lambda: torch.zeros(1), captured=captured),
+        mock.patch.object(launch, "Launch", plan_but_do_not_launch),
+        mock.patch.object(torch_peers, "compiled", partial(torch.compile, **TRACED)),
+        mock.patch.multiple(models, preset=lambda name: layers, VOCABULARY=256),
+        mock.patch.dict(gpu_cases.QWEN3, vocab_size=256, num_hidden_layers=2),
+        mock.patch.dict(forms.FORMS, flux=replace(forms.FORMS["flux"], heads=2, kv_heads=2)),
     ):
         yield
+
+
+def shortened(benchmark: Any) -> Any:
+    """The op's four lengths stay different."""
+    tokens = {1: 1, 64: 2, 2048: 4}
+    cases = [replace(case, tokens=tokens.get(case.tokens, 8)) for case in benchmark.cases]
+    return benchmark._replace(cases=cases)

@@ -1,87 +1,109 @@
-"""The benchmark's bookkeeping. No test here depends on how long anything takes."""
+"""The benchmarks' runner, table and command. No test here depends on how long anything takes."""
 
 import contextlib
 import importlib
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
-import rehearsal
 import torch
 
 from qknorm._cli import main
-from qknorm._cli.bench_tables import show
 from qknorm._frontends.torch import devices
 from qknorm._kernels.cpu import kernel
-from qknorm._kernels.triton.tiling import TUNINGS
 from qknorm._tools import timing
-from qknorm._tools.bench import (
-    contenders,
-    cpu,
-    gpu,
-    monitor_cost,
-    openvino_peer,
-    pairs,
-    per_byte,
-    plot,
-    serving,
-    sweep,
-    tiles,
-    torch_peers,
-)
-from qknorm._tools.bench.forms import OTHERS
-from qknorm._tools.bench.grid import Case, Contender
+from qknorm._tools.bench import models, monitor_cost, openvino_peer, ours, runner, suites
+from qknorm._tools.bench.case import Case, Contender, Unavailable
+from qknorm._tools.bench.forms import FORMS, HEAD_SIZES
 from qknorm._tools.bench.inputs import Inputs
-from qknorm._tools.bench.stub_driver import stub_driver
-from qknorm._tools.bench.targets import cpu_targets, gpu_targets, judge
+from qknorm._tools.bench.runner import Benchmark, Method
 
-STORED, STORED_MODEL, STORED_GPU, STORED_SUITE = (
-    json.loads((Path(__file__).parents[1] / "formats" / f"{name}-v1.json").read_text())
-    for name in ("bench", "bench-model", "gpu-bench", "bench-suite")
-)
+STORED = json.loads((Path(__file__).parents[1] / "formats" / "bench-v2.json").read_text())
+CASE = Case("gemma3-1b", "bfloat16", ("forward", "out", "train"), tokens=3)
+ONCE = Method(lambda function: 1.0, together=False)
 
-
-def keeps_the_fields_of(stored, report):
-    assert (report["format"], report["version"]) == (stored["format"], stored["version"])
-    for new, old in [(report, stored), (report["rows"][0], stored["rows"][0])]:
-        assert {key: type(new[key]) for key in old} == {key: type(old[key]) for key in old}
+pytestmark = pytest.mark.usefixtures("small_benchmarks")
 
 
-def test_a_full_run_has_every_peer_and_target_and_keeps_the_stored_format(
-    small_benchmarks, tmp_path, capsys
-):
-    flags = ["--full", "--rounds", "1", "--json", "--plot", str(tmp_path / "a.png")]
-    assert main(["bench", *flags]) == 0
-    report = json.loads(capsys.readouterr().out)
+def measured(capsys, *flags):
+    assert main(["bench", *flags, "--rounds", "1", "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def report_of(*benchmarks, rounds=1, device="cpu"):
+    return list(runner.run(runner.pieces(benchmarks), rounds, device))[-1]
+
+
+def test_a_full_run_has_every_peer_and_target_and_keeps_the_stored_format(tmp_path, capsys):
+    report = measured(capsys, "--full", "--plot", str(tmp_path / "a.png"))
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
-    rows = [row for row in report["rows"] if row["framework"] == "torch"]
+    rows = [row for row in report["rows"] if row["benchmark"] == "the op"]
     timed = {(row["op"], row["model"], row["mode"]): set(row["seconds"]) for row in rows}
-    ours, forward = {"qknorm", "copy"}, {"ONNX Runtime", "OpenVINO"}
+    own, forward = {"qknorm", "copy"}, {"ONNX Runtime", "OpenVINO"}
     gemma, plain = {"transformers eager", "transformers compiled"}, {"plain PyTorch compiled"}
-    assert timed["qk_norm", "gemma3-1b", "train"] == ours | gemma | plain
-    assert timed["qk_norm", "gemma3-1b", "out"] == ours | gemma | plain | forward
-    assert timed["qk_norm", "flux", "forward"] == ours | plain | forward
-    assert timed["rms_norm", "gemma3-1b", "forward"] == ours | gemma | forward | {"F.rms_norm"}
-    bounds = {"<= 1.3", "<= 1.8", "<= 2", "<= 3.5", "<= 1.1", "<= 1.15", ">= 2", ">= 3.5", ">= 1.5"}
-    assert bounds <= {target["target"] for target in report["targets"]}
-    keeps_the_fields_of(STORED, report)
-    show(report)
-    assert f"{report['suites']['serving'][0]['ratios']['qknorm']:.2f}x" in capsys.readouterr().out
+    avx2 = {"qknorm, AVX2"} if kernel.selected_isa() == "avx512" else set()
+    views = {"qknorm, transposed", "qknorm, packed QKV"}
+    assert timed["qk_norm", "gemma3-4b", "train"] == own | gemma | plain | avx2
+    assert timed["qk_norm", "gemma3-4b", "out"] == own | gemma | plain | forward | avx2 | views
+    assert timed["qk_norm", "phi-2", "forward"] == own | plain | forward
+    assert timed["rms_norm", "gemma3-4b", "forward"] == own | gemma | forward | {"F.rms_norm"}
+    titles = {row["benchmark"] for row in report["rows"]} - {"in JAX"}
+    assert {target["measure"].partition(": ")[0] for target in report["targets"]} == titles
+    for new, old in [(report, STORED), (rows[0], STORED["rows"][0])]:
+        assert {key: type(new[key]) for key in old} == {key: type(old[key]) for key in old}
+    assert (report["format"], report["version"]) == (STORED["format"], STORED["version"])
 
 
-@pytest.mark.parametrize("model", OTHERS)
-def test_every_contender_computes_each_form(model, monkeypatch):
+def test_the_bounds_of_each_suite():
+    bounds = {
+        name: [f"{t.relation} {t.bound}" for benchmark in suite for t in benchmark.targets]
+        for name, suite in suites.SUITES.items()
+        if name != "tiles"
+    }
+    assert {name: ", ".join(found) for name, found in bounds.items()} == {
+        "default": ">= 3.5, >= 1.5, <= 2",
+        "peers": ">= 3.5, >= 1.5, <= 2",
+        "forms": "<= 1.3, <= 1.8, <= 1.3, <= 1.8",
+        "sweep": "<= 2, <= 3.5, <= 1.1, <= 1.1",
+        "cache": ">= 2, <= 1.15",
+        "serving": "<= 1.1, <= 1.1, <= 1.3, >= 3, <= 1.1",
+        "memory": "< 2",
+        "norms": "",
+        "host": "<= 1.5",
+        "monitor": ", ".join(["< 1"] * 6),
+        "gemma": ">= 1.1, >= 0.25, >= 1.1, >= 0.25, >= 1.15, >= 0.25" + ", >= 1, >= 0" * 3,
+        "flux": ">= 8, >= 0.2, >= 1",
+        "wan": ">= 8, >= 0.2, >= 1",
+        "vit": ">= 8, >= 0, >= 1",
+        "gpu": ">= 0.9, >= 0.85, >= 1, <= 1.5, >= 5, >= 1.5, >= 1",
+    }
+
+
+SOME = {"lumina-next", "hunyuan", "stablelm-2", "vit-b", "qwen3-8b/yarn", "qwen3-8b/m-rope"}
+SOME |= {"flux/full-table", "qwen3-8b/full-table"}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        pytest.param(name, marks=() if name in SOME else pytest.mark.exhaustive)
+        for name in FORMS
+        if name not in HEAD_SIZES
+    ],
+)
+def test_every_contender_computes_each_form(model):
     """Each is checked against the benchmark's formula, which our own kernel must agree with."""
-    monkeypatch.setattr(torch_peers, "_compile", lambda function: function)
-    inputs, skipped = Inputs(Case("qk_norm", model, 2, 3, "float32")), {}
-    names = {c.name for c in contenders._checked(cpu._SOURCES["torch"], inputs, skipped, KeyError)}
-    assert {"qknorm", "plain PyTorch compiled", "ONNX Runtime", "OpenVINO"} <= names and not skipped
-    (request,) = openvino_peer.requests(inputs)
-    graph = request.get_compiled_model().get_runtime_model()
+    case = replace(CASE, model=model, dtype="float32", batch=2)
+    report = report_of(Benchmark("", [case], ONCE, suites.COPY, (), suites.CPU_PEERS))
+    wanted = {"qknorm", "plain PyTorch compiled", "ONNX Runtime", "OpenVINO"}
+    assert wanted <= report["rows"][0]["seconds"].keys() and not report["skipped"]
+    (contender,) = openvino_peer.openvino(Inputs(case))
+    graph = contender.run.func.__self__.get_compiled_model().get_runtime_model()
     nodes = {node.get_rt_info()["layerType"].astype(str) for node in graph.get_ops()}
-    assert nodes & {"RMS", "MVN"} and ("RoPE" in nodes) == inputs.rotates
+    assert nodes & {"RMS", "MVN"} and ("RoPE" in nodes) == bool(case.form.rope)
 
 
 def test_openvino_is_kept_from_its_telemetry(tmp_path, monkeypatch):
@@ -105,179 +127,210 @@ def test_openvino_is_kept_from_its_telemetry(tmp_path, monkeypatch):
     assert events_on_import(lambda: importlib.import_module("openvino")) > 0
 
 
-def test_a_pairing_is_judged_by_its_rounds_ratios_per_byte(monkeypatch):
-    times = {"gemma": iter([1, 10, 2]), "ours": iter([3, 30, 100])}
-    monkeypatch.setattr(pairs, "_short_turn", lambda function: function())
-    entries = {
-        name: pairs.Entry(Contender(name, "out", times[name].__next__), size)
-        for name, size in (("gemma", 100), ("ours", 200))
-    }
-    (row,) = pairs.time_pairings([pairs.Pairing({}, entries)], 3)
-    assert row["seconds"] == {"gemma": 2, "ours": 30} and row["ratios"] == pytest.approx(
-        {"ours": 1.5}
-    )
+def scripted(name, *times, mode="out", calls=1):
+    """A contender that returns its own times, after one for the warm-up."""
+    return Contender(name, mode, iter([0, *times]).__next__, None, calls=calls)
 
 
-def verdicts(targets):
-    return [(t["value"], t["met"]) for t in judge(targets)]
+def scripted_rows(*contenders, modes=("out",), rounds=1, **method):
+    how, case = Method(lambda function: function(), **method), replace(CASE, modes=modes)
+    return report_of(Benchmark("", [case], how, [lambda _: contenders]), rounds=rounds)["rows"]
 
 
-def test_the_suites_hold_each_row_to_its_own_bound():
-    rows = [
-        {"place": "in the cache", "head_dim": d, "ratios": {"qknorm": ratio}}
-        for d, ratio in ((96, 1.4), (128, 1.0), (72, 1.7))
+@pytest.mark.parametrize(("paired", "ratio"), [(True, 1.5), (False, 7.5)])
+def test_a_ratio_is_of_single_rounds_if_paired_and_counts_the_work(paired, ratio):
+    contenders = scripted("gemma", 1, 10, 2), scripted("ours", 3, 30, 100, calls=2)
+    (row,) = scripted_rows(*contenders, rounds=3, paired=paired)
+    assert row["seconds"] == {"gemma": 2, "ours": 15}
+    assert row["ratios"] == {"gemma": 1, "ours": ratio}
+    assert row.get("range") == ([1.5, 25] if paired else None)
+
+
+def test_another_form_is_timed_by_the_byte_on_the_same_memory():
+    inputs = Inputs(replace(CASE, modes=("out",)).sized(30_000))
+    (other,) = ours.another_form(inputs, "gemma3-27b")
+    assert other.calls == 3 * (32 + 16) * 128 / (12 * (4 + 1) * 256)
+    assert other.run()[0].data_ptr() == inputs.outs[0].data_ptr()
+
+
+def test_a_peer_enters_at_its_best():
+    contenders = [
+        scripted(name, time, mode=mode)
+        for name, times in {"copy": (1, 2), "qknorm": (3, 4), "a": (5, 6), "b": (9, 8)}.items()
+        for mode, time in zip(("forward", "out"), times, strict=True)
     ]
-    assert verdicts(per_byte.targets(rows)) == [(1.4, False), (1.7, True)]
-    rows = [
-        {"model": model, "dtype": dtype, "mode": "out", "ratios": {"avx2": ratio}}
-        for model, dtype, ratio in [
-            ("d40", "float32", 2.1),
-            ("d48", "float32", 1),
-            ("d40", "bfloat16", 3),
-            ("gemma3-4b", "float16", 1.2),
-        ]
-    ]
-    assert verdicts(sweep.targets(rows)) == [(2.1, False), (3, True), (1.2, False)]
-    rows = [
-        {"seconds": {yardstick: 1}, "ratios": {"qknorm": ratio}}
-        for yardstick, ratio in (("copy", 1.1), (serving.APART, 0.25), (serving.APART, 0.8))
-    ]
-    assert verdicts(serving.targets(rows)) == [(1.1, True), (1.25, False)]
+    forward, out = scripted_rows(*contenders, scripted("b", 7), modes=("forward", "out"))
+    assert forward["seconds"] == {"copy": 1, "qknorm": 3, "a": 5, "b": 9}
+    assert out["seconds"] == {"copy": 2, "qknorm": 4, "a": 5, "b": 7}
 
 
-def test_the_model_benchmark_has_each_step_and_counts_what_is_saved(
-    small_benchmarks, monkeypatch, capsys
-):
-    monkeypatch.setattr("qknorm._tools.bench.patched.has_bfloat16_products", lambda: True)
-    assert main(["bench", "--model", "gemma", "--rounds", "1", "--json"]) == 0
-    report = json.loads(capsys.readouterr().out)
-    assert [row["step"] for row in report["rows"]] == ["prefill", "decode", "train"] * 4
-    saved = report["rows"][2]["saved_bytes"]
-    assert 0 < saved["patched"] < saved["unpatched"]
-    keeps_the_fields_of(STORED_MODEL, report)
-    show(STORED_MODEL)
-    assert f"{STORED_MODEL['rows'][2]['saving']:.1%}" in capsys.readouterr().out
+def row_with(tokens=9, **ratios):
+    fields = {"op": "qk_norm", "mode": "forward", "tokens": tokens}
+    return fields | {"baseline": "copy", "subject": "qknorm", "ratios": {"copy": 1} | ratios}
 
 
-def test_the_model_benchmark_skips_training_that_would_take_hours(
-    small_benchmarks, monkeypatch, capsys
-):
-    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False, raising=False)
-    assert main(["bench", "--model", "gemma", "--rounds", "1", "--json"]) == 0
-    out, err = capsys.readouterr()
-    rows = json.loads(out)["rows"]
-    assert [row["dtype"] for row in rows if row["step"] == "train"] == ["float32"] * 2
-    assert len(rows) == 10
-    assert "Skipped training in bfloat16" in err
+def verdicts(suite, rows):
+    targets = suites.SUITES[suite][0].targets
+    return [(found["value"], found["met"]) for target in targets for found in target(rows)]
 
 
-GPU_CASES = [
-    Case("qk_norm", "qwen3-8b", 1, 3, "bfloat16", ("forward", "backward", "train")),
-    Case("qk_norm", "qwen3-8b", 1, 1, "bfloat16", ("forward", "graph")),
-]
-# Milliseconds on the stand-in clock. Each peer that is not listed takes 50.
-GPU_TIMES = {
-    ("qknorm", "forward"): 4,
-    ("copy", "forward"): 3,
-    ("qknorm", "backward"): 5,
-    ("copy", "backward"): 4.5,
-    ("qknorm", "train"): 10,
-    ("plain PyTorch compiled", "train"): 12,
-    ("qknorm", "graph"): 0.7,
-    ("an empty kernel", "graph"): 0.5,
-}
+def test_targets_take_the_worst_case_and_the_geometric_mean():
+    rows = [row_with(1, qknorm=3, eager=10, other=1.5), row_with(qknorm=30, other=960)]
+    rows += [row_with(qknorm=1, other=0.1) | {"op": "rms_norm"}, row_with(qknorm=1)]
+    rows[1]["ratios"]["qknorm, AVX2"] = 1  # which is no peer
+    assert verdicts("default", rows) == [(pytest.approx(4), True), (0.5, False), (3, False)]
 
 
-@pytest.fixture
-def stand_in_gpu(monkeypatch):
-    """The GPU benchmark's own steps, on a clock that gives each contender a time of its own."""
-    timed = []
+def test_every_instruction_set_is_held_to_the_bound_of_the_sweep():
+    rows = [row_with(qknorm=0.5, **{"qknorm, AVX2": 2.1}), row_with(qknorm=1)]
+    assert verdicts("sweep", rows) == [(2.1, False)]
+
+
+def test_the_monitors_cost_counts_one_measured_step_in_a_hundred():
+    case = suites.SUITES["monitor"][0].cases[0]
+    names = [contender.name for contender in monitor_cost.contenders(case)]
+    row = {"ratios": dict(zip(names, (1, 1.5, 0.005), strict=True))}
+    assert monitor_cost.percent(row) == pytest.approx(0.995)
+
+
+@pytest.mark.parametrize(
+    "model", ["gpt", "study", pytest.param("compiled-gpt", marks=pytest.mark.exhaustive)]
+)
+def test_the_monitor_measures_only_the_steps_that_are_called_so(model, monkeypatch):
+    opened = []
 
     @contextlib.contextmanager
-    def setting(contender):
-        timed.append((contender.name, contender.mode))
-        with contender.setting():
-            yield
+    def monitor(*arguments, real=monitor_cost.monitor, **options):
+        with real(*arguments, **options) as watcher:
+            yield watcher
+        opened.append(len(watcher.records))
 
-    monkeypatch.setattr(gpu, "_when_idle", setting)
-    monkeypatch.setattr(gpu, "_SCRATCH_BYTES", 4)
-    monkeypatch.setattr(torch_peers, "_compile", lambda function: function)
-    monkeypatch.setattr(rehearsal.Event, "elapsed_time", lambda *_: GPU_TIMES.get(timed[-1], 50))
-    with rehearsal.clocks(), stub_driver():
-        monkeypatch.setattr(devices, "GPU_TYPE", "cuda")  # so the C++ kernel gives the results
-        yield lambda *on_case: gpu.run(GPU_CASES, torch.device("cpu"), 1, *on_case)
-        monkeypatch.undo()
+    monkeypatch.setattr(monitor_cost, "monitor", monitor)
+    (benchmark,) = (b for b in suites.SUITES["monitor"] if b.cases[0].model == model)
+    case = replace(benchmark.cases[0], tokens=64)
+    report = report_of(benchmark._replace(cases=[case], method=benchmark.method._replace(rounds=1)))
+    assert opened == [1, 0] * 2 and len(report["targets"]) == 1
 
 
-def test_the_gpu_benchmark_checks_times_and_judges(stand_in_gpu, capsys):
-    rows_so_far = []
-    report = stand_in_gpu(lambda report: rows_so_far.append(len(report["rows"])))
-    assert rows_so_far == [3, 5] and not report["failed"]
-    assert report["rows"][-1]["seconds"] == pytest.approx({"qknorm": 7e-6, "an empty kernel": 5e-6})
-    found = [(t["value"], t["met"]) for t in report["targets"][:5]]
-    expected = [(0.75, False), (0.9, True), (1.2, False), (1.2, True), (1.4, True)]
-    assert found == [(pytest.approx(value), met) for value, met in expected]
-    keeps_the_fields_of(STORED_GPU, report)
-    show(report)
-    assert "75%" in capsys.readouterr().out
-    show(STORED_GPU)
-    assert "100%" in capsys.readouterr().out
+def spoiled(spoil, mode):
+    def source(inputs):
+        (own,) = (contender for contender in ours.qknorm(inputs) if contender.mode == mode)
+        yield own._replace(name="cheat", run=lambda: spoil(*own.run()))
+
+    return source
 
 
-def test_a_call_from_python_is_judged_by_the_hosts_clock():
-    row = {
-        "op": "qk_norm",
-        "model": "gemma3-4b",
-        "dtype": "bfloat16",
-        "tokens": 1,
-        "mode": "forward",
-    }
-    row["seconds"] = {"qknorm": 1, "transformers eager": 100}
-    row["host_seconds"] = {"qknorm": 10, "transformers eager": 40}
-    assert [(t["value"], t["met"]) for t in judge(gpu_targets([row]))] == [(4, False)]
+@pytest.mark.parametrize("method", [ONCE, ONCE._replace(together=True)])
+@pytest.mark.parametrize("spoil", [lambda q, k: (q, 1.1 * k), lambda q, k: (q * torch.nan, k)])
+def test_a_peer_with_a_wrong_result_stops_the_run(method, spoil):
+    benchmark = Benchmark("", [CASE], method, suites.COPY, (), {"": spoiled(spoil, "forward")})
+    with pytest.raises(ArithmeticError, match=r"cheat \(forward\) is wrong"):
+        report_of(benchmark)
 
 
-def test_a_gpu_row_fails_if_plain_code_would_run(stand_in_gpu, monkeypatch, capsys):
-    kernel.clear_cache()
-    monkeypatch.setattr(devices, "why_no_kernel", lambda device_type: "Triton 3.5 is too old")
-    report = stand_in_gpu()
-    assert not report["rows"] and not report["targets"] and len(report["failed"]) == 2
-    monkeypatch.setattr("qknorm._cli.bench._gpu", lambda name: None)
-    monkeypatch.setattr("qknorm._cli.bench._measure", lambda *arguments: report)
-    assert main(["bench", "--device", "cuda"]) == 1
-    assert "FAILED torch qk_norm qwen3-8b 1x3 bfloat16: plain" in capsys.readouterr().out
+def test_a_wrong_gradient_and_an_unwritten_output_stop_the_run():
+    def idle(inputs):
+        yield Contender("cheat", "out", lambda: inputs.outs)
+
+    for source in (spoiled(lambda *found: [*found[:-1], 1.1 * found[-1]], "train"), idle):
+        with pytest.raises(ArithmeticError, match="cheat"):
+            report_of(Benchmark("", [CASE], ONCE, [*suites.COPY, source]))
 
 
-def test_the_cpu_benchmark_stops_if_plain_code_would_run(small_benchmarks, monkeypatch, capsys):
+def test_values_that_miss_the_cache_stop_the_run(monkeypatch):
+    def without_values(q, k, v, *weights, real=ours.qk_norm_into_cache, **options):
+        real(q, k, k, *weights, **options)
+
+    monkeypatch.setattr(ours, "qk_norm_into_cache", without_values)
+    with pytest.raises(ArithmeticError, match="the cached values differ"):
+        report_of(*suites.SUITES["cache"])
+
+
+def test_the_cpu_benchmark_stops_if_plain_code_would_run(monkeypatch, capsys):
     kernel.clear_cache()
     monkeypatch.setattr(devices, "why_no_kernel", lambda device_type: "PyTorch 2.9 is too old")
     assert main(["bench", "--rounds", "1"]) == 2 and "2.9 is too old" in capsys.readouterr().err
 
 
-def test_the_sweep_names_the_tuning_that_is_fastest_over_all_shapes():
-    now = str(TUNINGS["backward"])
-    rows = [
-        {"mode": "backward", "seconds": {now: 8, "uneven": 2, "even": 4}},
-        {"mode": "backward", "seconds": {now: 8, "uneven": 16, "even": 4}},
-    ]
-    (found,) = judge(tiles.targets(rows))
-    assert found["measure"].endswith(", even") and found["value"] == pytest.approx(2)
+def test_what_cannot_run_is_listed_as_skipped(monkeypatch):
+    def unable(inputs):
+        raise Unavailable("no reason")
+
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    peers = {name: suites.CPU_PEERS[name] for name in ("ONNX Runtime", "transformers eager")}
+    report = report_of(
+        Benchmark("one", [CASE], ONCE, [unable]),
+        Benchmark("", [CASE], ONCE, suites.COPY, (), peers),
+    )
+    assert report["skipped"] == {
+        f"one: {CASE}": "no reason",
+        "ONNX Runtime": "onnxruntime is not installed",
+    }
+    assert [*report["rows"][0]["seconds"]] == ["copy", "qknorm", "transformers eager"]
 
 
-def test_the_monitors_cost_counts_one_measured_step_in_a_hundred():
-    rows = [{"case": "a", "seconds": {"plain": 2, "measured": 3, "hooks alone": 0.01}}]
-    assert judge(monitor_cost.targets(rows))[0]["value"] == pytest.approx(0.995)
+@pytest.fixture
+def fast_products(monkeypatch):
+    def choose(is_fast):
+        monkeypatch.setattr(models.private, "is_mkldnn_bf16_supported", lambda: is_fast)
+        monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+
+    return choose
 
 
-@pytest.mark.parametrize(("suite", "rows"), [("host", 2), ("norms", 8), ("forms", 16)])
-def test_a_suite_keeps_the_stored_format(suite, rows, small_benchmarks, monkeypatch, capsys):
-    monkeypatch.setattr("qknorm._tools.bench.host.GPU_MODELS", ["gemma3-4b"])
-    assert main(["bench", "--suite", suite, "--rounds", "1", "--json"]) == 0
-    report = json.loads(capsys.readouterr().out)
-    assert len(report["rows"]) == rows
-    keeps_the_fields_of(STORED_SUITE, report)
-    show(STORED_SUITE)
-    assert "a plain Triton launch" in capsys.readouterr().out
+def test_each_model_has_its_steps_and_its_memory(fast_products, capsys):
+    fast_products(True)
+    rows = measured(capsys, "--model")["rows"]
+    steps = [(op, mode) for mode in ("prefill", "decode", "train") for op in ("whole", "layers")]
+    parts = [("stage", "forward")] * 2 + [("block", "forward")] * 2
+    assert [(row["op"], row["mode"]) for row in rows] == 2 * steps + 3 * parts
+    saved = [row["saved_bytes"] for row in rows if "saved_bytes" in row and row["model"] != "vit-l"]
+    assert len(saved) == 8 and all(0 < x["patched"] < 0.95 * x["unpatched"] for x in saved)
+
+
+def test_what_would_take_hours_in_bfloat16_is_skipped(fast_products, capsys):
+    fast_products(False)
+    report = measured(capsys, "--model", "gemma", "vit")
+    left = {(row["op"], row["mode"]) for row in report["rows"] if row["dtype"] == "bfloat16"}
+    assert {mode for _, mode in left} == {"prefill", "decode", "forward"}
+    assert ("block", "forward") not in left and len(report["skipped"]) == 3
+
+
+def test_a_missing_library_is_skipped_unless_its_block_was_asked_for(monkeypatch, capsys):
+    for suite in ("gemma", "flux", "wan"):
+        monkeypatch.setitem(suites.SUITES, suite, [])
+    for name in ["timm", *(name for name in sys.modules if name.startswith("timm."))]:
+        monkeypatch.setitem(sys.modules, name, None)
+    report = measured(capsys, "--model")
+    assert not report["rows"] and len(report["skipped"]) == 4
+    assert main(["bench", "--model", "vit"]) != 0
+    assert "pip install timm" in capsys.readouterr().err
+
+
+def test_what_is_saved_counts_each_storage_once_and_no_weight():
+    model, x = torch.nn.Linear(8, 8), torch.ones(5, 8, requires_grad=True)
+    found = models.saved_bytes(model, lambda m: m(x) + m(x).exp())
+    assert found == {"saved_bytes": 2 * x.nbytes}  # x, and the result of exp
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset a process's peak")
+def test_the_peak_shows_a_temporary_array(monkeypatch):
+    def wasteful(*arguments, real=ours.qk_norm, **options):
+        torch.ones(10_000_000)
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(ours, "qk_norm", wasteful)
+    (verdict,) = report_of(*suites.SUITES["memory"])["targets"]
+    assert 30 < verdict["value"] < 50 and not verdict["met"]
+
+
+@pytest.mark.parametrize(
+    ("suite", "baseline"),
+    [("host", "a plain Triton launch and two allocations"), ("norms", "gemma3-4b")],
+)
+def test_a_suite_has_its_baseline(suite, baseline, capsys):
+    rows = measured(capsys, "--suite", suite)["rows"]
+    assert {(row["baseline"], row["subject"]) for row in rows} == {(baseline, "qknorm")}
 
 
 @pytest.mark.parametrize(
@@ -289,46 +342,17 @@ def test_a_suite_keeps_the_stored_format(suite, rows, small_benchmarks, monkeypa
         (["--suite", "tiles"], "--suite tiles needs cuda"),
         (["--suite", "host", "--full"], "--full would have no effect"),
         (["--model", "--plot", "a.png"], "--plot would have no effect"),
+        (["--show", "a.json", "--rounds", "3"], "--rounds would have no effect"),
+        (["--rounds", "0"], "--rounds"),
     ],
 )
 def test_flags_that_do_not_fit_are_named(flags, message, capsys):
     assert main(["bench", *flags]) == 2 and message in capsys.readouterr().err
 
 
-def test_a_missing_peer_is_listed_as_skipped(small_benchmarks, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    assert main(["bench", "--rounds", "1"]) == 0
-    assert "Skipped ONNX Runtime: onnxruntime is not installed" in capsys.readouterr().out
-
-
-def test_a_stored_report_still_shows_and_plots(capsys):
-    show(STORED)
-    assert "qk_norm 4b 1x2048 bfloat16" in capsys.readouterr().out
-    assert len(plot.figure(STORED).axes) == 6
-
-
-@pytest.mark.parametrize("spoil", [lambda y: 1.1 * y, lambda y: y * torch.nan])
-def test_a_contender_with_a_wrong_result_stops_the_run(spoil):
-    inputs = Inputs(Case("qk_norm", "gemma3-1b", 1, 3, "bfloat16"))
-    q, k = inputs.formula(*inputs.xs, *inputs.weights)
-    inputs.check(Contender("right", "forward", lambda: (q, k)))
-    for check in (inputs.check, inputs.check_last_tokens):
-        with pytest.raises(ArithmeticError, match=r"cheat \(forward\) is wrong"):
-            check(Contender("cheat", "forward", lambda: (q, spoil(k))))
-
-
-def test_targets_take_the_worst_case_and_the_geometric_mean():
-    decode = STORED["rows"][0]
-    rows = [
-        decode | {"seconds": {"qknorm": 3, "copy": 1, "transformers eager": 10, "other": 1.5}},
-        decode | {"tokens": 9, "seconds": {"qknorm": 3, "copy": 0.1, "other": 96}},
-    ]
-    found = verdicts(cpu_targets({"rows": rows, "growth": {"extra_megabytes": 1}}))
-    assert found == [(pytest.approx(4), True), (0.5, False), (3, False), (1, True)]
-
-
-def test_contenders_take_turns_and_get_their_time_per_call(monkeypatch):
+def test_contenders_alternate_and_get_their_time_per_call(monkeypatch):
     now, order = [0.0], []
+    monkeypatch.undo()
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
 
     def taking(name, seconds):

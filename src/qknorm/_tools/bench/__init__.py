@@ -1,1 +1,1 @@
-"""The benchmark: the op beside its peers and beside a copy of the same bytes."""
+"""The benchmarks: `suites` is their table, `runner` measures it, and `report` is the result."""

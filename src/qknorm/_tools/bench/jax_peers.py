@@ -1,41 +1,42 @@
-"""The contenders that run in JAX, each under `jit`. The peers have their tables built."""
+"""The contenders in JAX, each under `jit`. The peers have their tables built."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any
 
-from torch.utils.dlpack import from_dlpack
+import numpy as np
 
 from ..._op import qk_norm
 from ..._spec.settings import Array
-from .grid import LIMIT, OURS, Contender
+from .case import Contender, Unavailable
 from .inputs import EPS, Inputs
-from .torch_peers import installed
+from .report import COPY, OURS
 
-PLAIN = "plain jax.numpy"
+_QUEUED = 10  # calls before each wait for a GPU, so that the host's time is hidden
 
 
 def contenders(inputs: Inputs) -> Iterator[Contender]:
-    """Several forms share a name. The fastest stands for it."""
-    jax = installed("jax")
-    jnp = jax.numpy
+    jax, jnp = import_module("jax"), import_module("jax.numpy")
+    platform = "cpu" if inputs.xs[0].is_cpu else "gpu"
+    calls = 1 if inputs.case.device == "cpu" else _QUEUED
+    try:
+        put = partial(jax.device_put, device=jax.devices(platform)[0])
+    except RuntimeError:
+        raise Unavailable(f"JAX sees no {platform.upper()}") from None
 
-    def convert(tensors: Sequence[Any]) -> list[Array]:
-        return [jnp.array(x.float().numpy(), str(x.dtype).removeprefix("torch.")) for x in tensors]
+    def convert(tensors: Sequence[Any], dtype: str = inputs.case.dtype) -> list[Array]:
+        return [put(x.float().cpu().numpy().astype(dtype)) for x in tensors]
 
     xs, weights, upstream = map(convert, (inputs.xs, inputs.weights, inputs.upstream))
-    positions, tables = jnp.array(inputs.positions.numpy()), convert([inputs.cos, inputs.sin])
 
-    def entry(name: str, mode: Any, function: Callable[..., Any], *arrays: Any) -> Contender:
-        run = jax.jit(function)
-        return Contender(
-            name,
-            mode,
-            lambda: jax.block_until_ready(run(*arrays)),
-            lambda found: [from_dlpack(y) for y in found],
-        )
+    def entry(name: str, mode: str, function: Callable[..., Any], *arrays: Any) -> Contender:
+        jitted = jax.jit(function)
+        results = None if name == COPY else lambda found: [np.array(y, "float32") for y in found]
+        wait, queue = jax.block_until_ready, lambda: [jitted(*arrays) for _ in range(calls)]
+        return Contender(name, mode, lambda: wait(queue()[-1]), results, calls=calls)
 
-    def both(name: str, stage: Callable[..., Any], angles: Any) -> Iterator[Contender]:
+    def passes(name: str, stage: Callable[..., Any], angles: Any) -> Iterator[Contender]:
         def step(angles: Any, dy: Any, *learned: Array) -> list[Array]:
             y, pullback = jax.vjp(lambda *x: list(stage(angles, *x)), *learned)
             return [*y, *pullback(dy)]
@@ -43,40 +44,36 @@ def contenders(inputs: Inputs) -> Iterator[Contender]:
         yield entry(name, "forward", stage, angles, *xs, *weights)
         yield entry(name, "train", step, angles, upstream, *xs, *weights)
 
+    def copies(copy: Callable[[Array], Array], xs: Any, dys: Any) -> list[Array]:
+        return [*map(copy, xs), *map(jnp.add, xs, dys)]
+
     def ours(positions: Array, *arrays: Array) -> Any:
         rope, scale = inputs.form.rope, inputs.scales[0]
         return qk_norm(*arrays, rope=rope, positions=positions, query_scale=scale)
 
-    def plain(form: Callable[..., Array], tables: Any, *arrays: Array) -> list[Array]:
-        cos, sin = (table[:, :, None] for table in tables)
+    def halves(x: Array, multiplier: Array, cos: Array, sin: Array, dtype: Any) -> Array:
+        y = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + EPS) * multiplier
+        a, b = jnp.split(y, 2, -1)
+        parts = a * cos - b * sin, b * cos + a * sin
+        return jnp.concatenate([part.astype(dtype) for part in parts], -1)
+
+    def swapped(x: Array, multiplier: Array, cos: Array, sin: Array, dtype: Any) -> Array:
+        """The halves as an axis, and the sum of squares as a dot product."""
+        r = jax.lax.rsqrt(jnp.einsum("...d,...d->...", x, x) / x.shape[-1] + EPS)
+        y = (x * multiplier).reshape(*x.shape[:-1], 2, -1)
+        z = y * cos[..., None, :] + y[..., ::-1, :] * jnp.stack([-sin, sin], -2)
+        return (z.reshape(x.shape) * r[..., None]).astype(dtype)
+
+    def plain(code: Callable[..., Array], tables: Any, *arrays: Array) -> list[Array]:
         return [
-            form(jax, x, (1 + weight.astype("float32")) * scale, cos, sin)
+            code(x.astype("float32"), (1 + weight.astype("float32")) * scale, *tables, x.dtype)
             for x, weight, scale in zip(arrays[:2], arrays[2:], inputs.scales, strict=True)
         ]
 
-    def copies(copy: Callable[[Array], Array], xs: Any, dys: Any) -> list[Array]:
-        return [*map(copy, xs), *map(jnp.add, xs, dys)]
-
-    yield from both(OURS, ours, positions)
-    for form in (_halves, _swapped):
-        yield from both(PLAIN, partial(plain, form), tables)
     for copy in (jnp.copy, jnp.negative):  # XLA copies on one thread, but negates on all
-        yield entry(LIMIT, "forward", partial(copies, copy), xs, [])
-        yield entry(LIMIT, "train", partial(copies, copy), xs, upstream)
-
-
-def _halves(jax: Any, x: Array, multiplier: Array, cos: Array, sin: Array) -> Array:
-    wide = x.astype("float32")
-    y = wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + EPS) * multiplier
-    a, b = jax.numpy.split(y, 2, -1)
-    halves = [a * cos - b * sin, b * cos + a * sin]
-    return jax.numpy.concatenate([half.astype(x.dtype) for half in halves], -1)
-
-
-def _swapped(jax: Any, x: Array, multiplier: Array, cos: Array, sin: Array) -> Array:
-    """The halves as an axis, and the sum of squares as a dot product."""
-    jnp, wide = jax.numpy, x.astype("float32")
-    r = jax.lax.rsqrt(jnp.einsum("...d,...d->...", wide, wide) / x.shape[-1] + EPS)
-    y = (wide * multiplier).reshape(*x.shape[:-1], 2, -1)
-    z = y * cos[..., None, :] + y[..., ::-1, :] * jnp.stack([-sin, sin], -2)
-    return (z.reshape(x.shape) * r[..., None]).astype(x.dtype)
+        yield entry(COPY, "forward", partial(copies, copy), xs, [])
+        yield entry(COPY, "train", partial(copies, copy), xs, upstream)
+    yield from passes(OURS, ours, put(inputs.positions.cpu().numpy()))
+    tables = convert([inputs.cos[:, :, None], inputs.sin[:, :, None]], "float32")
+    for code in (halves, swapped):
+        yield from passes("plain jax.numpy", partial(plain, code), tables)

@@ -3,17 +3,16 @@
 import sys
 from collections.abc import Iterator
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .grid import Contender
+from .case import Contender
 from .inputs import EPS, Inputs
-from .torch_peers import installed
 
-NAME = "OpenVINO"
 _TELEMETRY = "openvino_telemetry"
 _TYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 
@@ -23,24 +22,23 @@ def import_without_telemetry() -> Any:
     before = {name: module for name, module in sys.modules.items() if name == _TELEMETRY}
     sys.modules[_TELEMETRY] = None  # type: ignore[assignment]
     try:
-        return installed("openvino")
+        return import_module("openvino")
     finally:
         del sys.modules[_TELEMETRY]
         sys.modules.update(before)
 
 
 def openvino(inputs: Inputs) -> Iterator[Contender]:
-    """It keeps its outputs' memory in any case, so one run stands for fresh outputs and `out=`."""
-    for request in requests(inputs):
-        run = partial(request.infer, share_outputs=True)
-        yield Contender(NAME, "forward", run, lambda _: inputs.outs)
-
-
-def requests(inputs: Inputs) -> Iterator[Any]:
     """On the inputs' own memory: one that computes in float32, and one in their dtype."""
     ov, precision = import_without_telemetry(), _TYPES[inputs.dtype]
-    element = getattr(ov.Type, precision)
-    model = _model(ov, inputs, element)
+    ops, element = ov.opset13, getattr(ov.Type, precision)
+    parameters, results = [ops.parameter(list(x.shape), element) for x in inputs.xs], []
+    for x, affine in zip(parameters, inputs.affine(*inputs.weights), strict=True):
+        if inputs.form.norm.after_rope:
+            results.append(_normalised(ops, inputs, _rotated(ops, inputs, x), *affine))
+        else:
+            results.append(_rotated(ops, inputs, _normalised(ops, inputs, x, *affine)))
+    model = ov.Model(results, parameters)
 
     def shared(x: Tensor) -> Any:
         bits = x if inputs.dtype == torch.float32 else x.view(torch.float16)
@@ -54,18 +52,8 @@ def requests(inputs: Inputs) -> Iterator[Any]:
         for i, (x, out) in enumerate(zip(inputs.xs, inputs.outs, strict=True)):
             request.set_input_tensor(i, shared(x))
             request.set_output_tensor(i, shared(out))
-        yield request
-
-
-def _model(ov: Any, inputs: Inputs, element: Any) -> Any:
-    ops = ov.opset13
-    parameters, results = [ops.parameter(list(x.shape), element) for x in inputs.xs], []
-    for x, affine in zip(parameters, inputs.affine(*inputs.weights), strict=True):
-        if inputs.form.norm.after_rope:
-            results.append(_normalised(ops, inputs, _rotated(ops, inputs, x), *affine))
-        else:
-            results.append(_rotated(ops, inputs, _normalised(ops, inputs, x, *affine)))
-    return ov.Model(results, parameters)
+        run = partial(request.infer, share_outputs=True)  # it keeps their memory in any case
+        yield Contender("OpenVINO", "forward", run, lambda _: inputs.outs)
 
 
 def _like(ops: Any, x: Any, value: Any) -> Any:
@@ -73,19 +61,18 @@ def _like(ops: Any, x: Any, value: Any) -> Any:
 
 
 def _normalised(ops: Any, inputs: Inputs, x: Any, multiplier: Tensor, bias: Tensor | None) -> Any:
-    norm, constant = inputs.form.norm, partial(_like, ops, x)
-    whole = norm.extent == "projection"
+    constant, whole = partial(_like, ops, x), inputs.form.norm.extent == "projection"
     shape = [*list(x.shape)[:2], multiplier.numel()] if whole else list(x.shape)
     y = ops.reshape(x, shape, False)
-    if norm.kind == "layer":  # with four axes, it would fall apart into several nodes
+    if inputs.form.norm.kind == "layer":  # with four axes, it would fall apart into several nodes
         rows = ops.reshape(y, [1, -1, shape[-1]], False)
         y = ops.reshape(ops.mvn(rows, [2], True, EPS, "inside_sqrt"), shape, False)
     else:
         mean = ops.reduce_mean(ops.power(y, constant(2)), [-1], True)
-        y = ops.multiply(y, ops.power(ops.sqrt(ops.add(mean, constant(EPS))), constant(-1)))
-    y = ops.multiply(constant(multiplier.flatten() if whole else multiplier), y)
+        y = y * ops.power(ops.sqrt(mean + constant(EPS)), constant(-1))
+    y = constant(multiplier.flatten() if whole else multiplier) * y
     if bias is not None:
-        y = ops.add(y, constant(bias.flatten() if whole else bias))
+        y = y + constant(bias.flatten() if whole else bias)
     return ops.reshape(y, list(x.shape), False)
 
 
@@ -93,16 +80,14 @@ def _rotated(ops: Any, inputs: Inputs, x: Any) -> Any:
     if inputs.form.rope is None:
         return x
     half, d, constant = inputs.cos.shape[-1], inputs.form.head_dim, partial(_like, ops, x)
-    tables = [table[:, :, None] for table in (inputs.cos, inputs.sin)]
+    cos, sin = (constant(table[:, :, None]) for table in inputs.full_tables(torch.float32))
     y, *rest = ops.variadic_split(x, 3, [2 * half, -1]).outputs() if 2 * half < d else [x]
-    if inputs.form.rope.interleaved:
-        cos, sin = (constant(table.repeat_interleave(2, -1)) for table in tables)
+    if inputs.interleaved:
         a, b = ops.split(ops.reshape(y, [0, 0, 0, -1, 2], True), -1, 2).outputs()
-        partners = ops.concat([ops.multiply(b, constant(-1)), a], -1)
-        partners = ops.reshape(partners, [0, 0, 0, 2 * half], True)
     else:
-        cos, sin = (constant(table.tile(2)) for table in tables)
         a, b = (ops.slice(y, [i], [j], [1], [3]) for i, j in ((0, half), (half, 2**63 - 1)))
-        partners = ops.concat([ops.multiply(b, constant(-1)), a], -1)
-    y = ops.add(ops.multiply(y, cos), ops.multiply(partners, sin))
+    partners = ops.concat([ops.multiply(b, constant(-1)), a], -1)
+    if inputs.interleaved:
+        partners = ops.reshape(partners, [0, 0, 0, 2 * half], True)
+    y = ops.multiply(y, cos) + partners * sin
     return ops.concat([y, *rest], -1) if rest else y

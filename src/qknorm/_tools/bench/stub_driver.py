@@ -6,6 +6,8 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
@@ -13,6 +15,13 @@ from triton.runtime import driver
 from ..._frontends.torch import devices, gpu
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+
+
+@triton.jit
+def empty(
+    q: tl.tensor, k: tl.tensor, q_out: tl.tensor, k_out: tl.tensor, n: int, block: tl.constexpr
+) -> None:
+    """The least that a launch can be, with the arguments that any kernel for q and k needs."""
 
 
 def _nothing(*arguments: Any) -> None:

@@ -1,70 +1,72 @@
-"""The Triton kernels with other tile sizes and warps, beside those in use."""
+"""The Triton kernels with other tunings, such as tile sizes and warps, beside those in use."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import product
-from statistics import geometric_mean
+from typing import Any
+from unittest import mock
 
-import torch
-
-from ..._frontends.torch import direct, self_test
-from ..._kernels.triton.binaries import binaries_of
-from ..._kernels.triton.kinds import kind_of
-from ..._kernels.triton.launch import Launch
-from ..._kernels.triton.tiling import TUNINGS, Tuning
-from ..._spec.call import Call, Operands, Results, Wanted, qk_norm_settings
-from ..._spec.settings import GEMMA_NORM
-from ..timing import interleaved
-from . import gpu
-from .grid import Case
+from ..._frontends.torch import direct, gpu
+from ..._spec.call import Call
+from . import ours
+from .case import Contender
+from .gpu import in_a_graph
 from .inputs import Inputs
-from .targets import GPU_MODELS, Row, Target
+from .report import OURS, Row, Target
 
 
-def candidates(now: Tuning) -> list[Tuning]:
-    """The one in use, each size of program, and each other field changed alone."""
+def candidates(name: str) -> list[Any]:
+    from ..._kernels.triton.tiling import TUNINGS
+
     sizes = product((64, 128, 256), (1, 2, 4))
-    found = [now]
-    for threads, depth in sizes:  # a deeper tile would spill under the limit
-        registers = now.registers if depth <= now.depth else None
-        found.append(now._replace(threads=threads, depth=depth, registers=registers))
-    found += [now._replace(tile_heads=n) for n in (1, 2, 8)]
-    found += [now._replace(registers=n) for n in (80, 128, None)]
-    found += [now._replace(enough_threads=2**n) for n in (16, 17, 19)]
-    return list(dict.fromkeys(found))
+    return [TUNINGS[name]._replace(threads=n, depth=depth, registers=None) for n, depth in sizes]
 
 
-def rows(rounds: int, device: torch.device) -> Iterator[Row]:
-    clock = gpu.device_clock(device)
-    for model in GPU_MODELS:
-        inputs = Inputs(Case("qk_norm", model, 1, gpu.TOKENS, "bfloat16"), device)
-        settings = qk_norm_settings(inputs.form.head_dim, inputs.form.rope, True, 1.0, GEMMA_NORM)
-        forward = Call(
-            settings, Operands(*inputs.xs, *inputs.weights)._replace(positions=inputs.positions)
-        )
-        wanted = Wanted(True, True, True, True, False, False)
-        backward = forward._replace(upstream=Results(*inputs.upstream), wanted=wanted)
-        with torch.cuda.device_of(inputs.positions):
-            for mode, call in (("forward", forward), ("backward", backward)):
-                functions = {str(t): _tested(call, t) for t in candidates(TUNINGS[mode])}
-                seconds = interleaved(functions, rounds, clock=clock)
-                yield {"case": f"{inputs.case} {mode}", "mode": mode, "seconds": seconds}
+def tuning_name(kind: Any) -> str:
+    return "backward" if kind.wanted else "forward"
 
 
-def _tested(call: Call, tuning: Tuning) -> Callable[[], object]:
-    binaries = binaries_of(kind_of(call), tuning)
-    self_test.run(binaries)
-    return partial(direct.run, call, launch=Launch(binaries, call))
+def in_use(inputs: Inputs) -> Iterator[Contender]:
+    for contender in ours.copy(inputs):
+        yield in_a_graph(inputs, contender, contender.mode)
+    yield from _tuned(inputs, lambda name: [None])
 
 
-def targets(rows: list[Row]) -> Iterator[Target]:
-    """Names the best over all shapes. Within 2% of it, the one in use can stay."""
-    for mode, now in TUNINGS.items():
-        times = defaultdict(list)
-        for row in rows:
-            for name, seconds in row["seconds"].items() if row["mode"] == mode else ():
-                times[name].append(seconds / row["seconds"][str(now)])
-        if best := min(times, key=lambda name: geometric_mean(times[name]), default=None):
-            gains = [1 / time for time in times[best]]
-            yield Target(f"{mode}, speed-up of the best, {best}", gains, geometric_mean, "<=", 1.02)
+def others(inputs: Inputs) -> Iterator[Contender]:
+    return _tuned(inputs, candidates)
+
+
+def _tuned(inputs: Inputs, tunings: Callable[[str], list[Any]]) -> Iterator[Contender]:
+    from ..._kernels.triton import binaries, kinds, launch, tiling
+
+    def launched(call: Call, changes: dict[str, Any]) -> Callable[[], Any]:
+        @cache  # not before its check, so that one which fails to compile is skipped alone
+        def planned() -> Any:
+            with mock.patch.dict(tiling.TUNINGS, changes):
+                return launch.Launch(binaries.binaries_of(kinds.kind_of(call)), call)
+
+        return lambda: [y for y in direct.run(call, launch=planned()) if y is not None]
+
+    for own in (c for c in ours.qknorm(inputs) if c.mode in inputs.case.modes):
+        gpu.forget()  # so that the call is validated again, and passes through `direct`
+        with mock.patch.object(direct, "run", wraps=direct.run) as spy:
+            own.run()
+        name = tuning_name(kinds.kind_of(call := spy.call_args.args[0]))
+        for tuning in tunings(name):
+            run = launched(call, {name: tuning} if tuning else {})
+            label = f"{OURS}, {name}: Tuning{tuple(tuning)}" if tuning else OURS
+            yield in_a_graph(inputs, own._replace(name=label, run=run), own.mode)
+
+
+def best(rows: list[Row]) -> Iterator[Row]:
+    """For each entry of `TUNINGS`, the fastest of those that ran in all of its cases."""
+    gains: dict[str, dict[str, list[float]]] = defaultdict(partial(defaultdict, list))
+    for row in rows:
+        for label, ratio in row["ratios"].items():
+            if ": " in label:
+                gains[label.partition(": ")[0]][label].append(row["ratios"][OURS] / ratio)
+    for found in gains.values():
+        label = max(found, key=lambda label: (len(found[label]), math.prod(found[label])))
+        yield from Target(f"speed-up of {label}", float, "<=", 1.02, mean=True)(found[label])
