@@ -181,10 +181,10 @@ def test_on_a_device_16384_tokens_take_few_blocks_within_the_budget(attend, cost
 
 @pytest.mark.parametrize("attend", [*MODS, "additive"])
 def test_on_the_cpu_memory_stays_within_the_budget(attend, costs, monkeypatch):
-    monkeypatch.setattr(call, "CPU_BUDGET", 2 << 20)
+    monkeypatch.setattr(call, "CPU_BUDGET", 12 << 20)
     q, k = torch.randn(1, 4, 1500, 8), torch.randn(1, 2, 1500, 8)
     measure(MODS.get(attend) or observed(attn_mask=torch.randn(4, 1500, 1500)), q, k)
-    assert call.CPU_BUDGET / 4 < costs.peak <= call.CPU_BUDGET
+    assert call.CPU_BUDGET / 12 < costs.peak <= call.CPU_BUDGET / 3
 
 
 def near(b, h, i, j):

@@ -13,7 +13,7 @@ Keys = slice | Tensor
 ScoreMod = Callable[[Tensor, slice, Keys], Tensor]
 """New scores from the old, which broadcast to `[B, H, rows, keys]` and are left as they are."""
 
-CPU_BUDGET, DEVICE_BUDGET = 32 << 20, 512 << 20  # bytes, for all that one block needs
+CPU_BUDGET, DEVICE_BUDGET = 64 << 20, 512 << 20  # bytes, for all that one block needs
 _CPU_ROWS, _DEVICE_ROWS = 128, 1024  # more would waste work beside a causal mask's diagonal
 _MASKED = -9_000  # additive masks hide with anything from -10,000, rounded to 16 bits, down
 
@@ -73,7 +73,9 @@ class AttentionCall:
 
     def _within_budget(self) -> Iterator[tuple[slice, Keys]]:
         _, heads, tokens, head_dim = self.q.shape
-        budget, most = (CPU_BUDGET, _CPU_ROWS) if self.q.is_cpu else (DEVICE_BUDGET, _DEVICE_ROWS)
+        budget, most = DEVICE_BUDGET, _DEVICE_ROWS
+        if self.q.is_cpu:  # the rest goes to BLAS's own buffers, and to what malloc keeps
+            budget, most = CPU_BUDGET // 3, _CPU_ROWS
         copies = 8 if self.mods else 3  # of the logits, with room for the masks
         room = budget // (copies * self.dtype.itemsize * self.batch * heads)
         stop = tokens  # the widest come first, so that the others fit in the memory that they free
