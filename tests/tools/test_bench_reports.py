@@ -52,6 +52,13 @@ def test_a_stored_report_prints_its_figures(name, capsys):
 
 
 @pytest.mark.parametrize("name", LINES)
+def test_the_order_of_a_reports_keys_changes_no_baseline(name):
+    reports = stored(name), json.loads(json.dumps(stored(name), sort_keys=True))
+    first, second = ({(r["case"], r["baseline"]) for r in migrated(x)["rows"]} for x in reports)
+    assert first == second
+
+
+@pytest.mark.parametrize("name", LINES)
 def test_a_migrated_report_keeps_every_field(name, capsys):
     assert main(["bench", "--show", str(FORMATS / f"{name}.json"), "--json"]) == 0
     old, new = stored(name), json.loads(capsys.readouterr().out)

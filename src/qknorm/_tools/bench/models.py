@@ -26,6 +26,7 @@ _ATTENTION = "torch.nn.functional.scaled_dot_product_attention"
 
 def step_seconds(step: Callable[[], object]) -> float:
     finish = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    finish()
     return one_call(lambda: (step(), finish()))
 
 
@@ -96,6 +97,10 @@ def saved_bytes(model: nn.Module, run: Callable[[Any], object]) -> dict[str, flo
     return {"saved_bytes": sum(s.nbytes() for at, s in storages.items() if at not in weights)}
 
 
+def cache_argument(model: Any) -> str:
+    return "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+
+
 def language_model(case: Case, build: Callable[[str], Any] = build) -> Iterator[Contender]:
     """The op "layers" leaves out the embedding and the output layer. Decoding follows `tokens`."""
     if (mode := case.modes[0]) == "train":
@@ -128,9 +133,9 @@ def language_model(case: Case, build: Callable[[str], Any] = build) -> Iterator[
             figures = saved_bytes(model, loss)
             yield Contender(name, mode, partial(train, model), None, figures=figures)
         elif mode == "decode":
-            key = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
             with torch.no_grad():
-                run = partial(decode, model, **{key: getattr(read(model, ids), key)})
+                cache = {(key := cache_argument(model)): read(model, ids)[key]}
+            run = partial(decode, model, **cache)
             yield Contender(name, mode, run, None, calls=_DECODE_STEPS)
         else:
             yield Contender(name, mode, partial(read, model, ids), None)

@@ -17,6 +17,7 @@ from ..study.recipe import Recipe
 from ..study.training import ByteModel
 from .case import Case, Contender
 from .gpt import GPT
+from .models import cache_argument
 from .report import Row
 
 _EVERY, _HOOKS, _IDLE_STEPS = 100, "qknorm, hooks alone", 200
@@ -32,7 +33,7 @@ def contenders(case: Case) -> Iterator[Contender]:
         model = load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
         with torch.no_grad():
             output = model(ids[:, 1:], use_cache=True) if mode == "decode" else {}
-        cache = {name: output[name] for name in ("cache", "past_key_values") if name in output}
+        cache = {cache_argument(model): output[cache_argument(model)]} if output else {}
         forward = lambda: model(ids[:, :1] if cache else ids[:, 1:], **cache)[0].sum()  # noqa: E731
     else:
         model = torch.compile(GPT()) if case.model == "compiled-gpt" else GPT()

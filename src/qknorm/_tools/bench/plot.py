@@ -15,7 +15,7 @@ def figure(report: Report) -> Any:
     rows = [row for row in report["rows"] if row["baseline"] == COPY and row["tokens"] > 1]
     curves = defaultdict(list)
     for row in (row for row in rows if row["model"] in HEAD_SIZES):
-        for name in list(row["ratios"])[1:]:
+        for name in sorted(row["ratios"].keys() - {COPY}):
             point = HEAD_SIZES[row["model"]].head_dim, row["ratios"][name]
             curves[f"{row['dtype']}, {name}"].append(point)
     rows = [row for row in rows if row["benchmark"] == "the op" and row["op"] == "qk_norm"]

@@ -80,9 +80,10 @@ def migrated(stored: Report) -> Report:
 
 
 def _migrated_row(row: Row) -> Row:
-    seconds, (baseline, subject, *_) = row["seconds"], row["seconds"]
-    if baseline == OURS:
-        baseline, subject = COPY if COPY in seconds else subject, OURS
+    seconds = row["seconds"]
+    others = [name for name in seconds if name != OURS and name not in row.get("ratios", {})]
+    baseline = next(n for n in (COPY, "unpatched", "plain", "Gemma", *others) if n in seconds)
+    subject = next(n for n in (OURS, "measured", *seconds) if n in seconds and n != baseline)
     ratios = {name: time / seconds[baseline] for name, time in seconds.items()}
     new: Row = {"baseline": baseline, "subject": subject, "ratios": ratios | row.get("ratios", {})}
     if "speed_up" in row:
