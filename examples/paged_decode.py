@@ -1,8 +1,13 @@
-"""Serve a small Qwen3 with YaRN from a paged cache: python examples/paged_decode.py
+"""Serve a small Qwen3 with YaRN from a paged cache.
+
+    python examples/paged_decode.py [--compile] [--fp8]
 
 The weights are random, so nothing is downloaded. Each step takes the new tokens of all sequences
 as one flat batch, and one call for each layer does all that comes between QKV and attention.
+All layers' keys and values lie in one pool.
 """
+
+import argparse
 
 import torch
 from torch.nn.functional import linear, scaled_dot_product_attention
@@ -11,6 +16,7 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 import qknorm
 
 BLOCK_SIZE, BLOCKS = 4, 64
+FP8 = torch.float8_e4m3fn
 
 
 def small_qwen3():
@@ -31,74 +37,88 @@ def small_qwen3():
 
 
 class Server:
-    def __init__(self, model):
+    def __init__(self, model, compile=False, fp8=False):
         self.model, config = model, model.config
         self.rope = qknorm.Rope.from_config(config)
         self.norm = qknorm.Norm(eps=config.rms_norm_eps, weight_offset=0)
         self.heads = [config.num_attention_heads, *2 * [config.num_key_value_heads]]
         attention = [layer.self_attn for layer in model.model.layers]
         self.qkv = [
-            torch.cat([a.q_proj.weight, a.k_proj.weight, a.v_proj.weight]) for a in attention
+            torch.cat([a.q_proj.weight, a.k_proj.weight, a.v_proj.weight]).detach()
+            for a in attention
         ]
-        shape = BLOCKS, BLOCK_SIZE, config.num_key_value_heads, config.head_dim
-        self.caches = torch.zeros(len(attention), 2, *shape, dtype=model.dtype)
+        shape = len(attention), BLOCKS, 2, BLOCK_SIZE, config.num_key_value_heads, config.head_dim
+        self.pool = torch.zeros(shape, dtype=FP8 if fp8 else model.dtype)
+        # The norm bounds each channel of a key, so this scale cannot overflow and needs no
+        # calibration. The values keep a scale of 1.
+        unit = config.head_dim**0.5 * self.rope.magnitude / torch.finfo(FP8).max
+        self.k_scales = [
+            unit * a.k_norm.weight.detach().float().abs().max() if fp8 else None for a in attention
+        ]
+        if compile:
+            self.step = torch.compile(self.step, fullgraph=True, dynamic=True)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def generate(self, prompts, steps):
         """The greedy continuation of each list of tokens."""
         texts, new = [list(prompt) for prompt in prompts], prompts
-        free, tables = list(range(BLOCKS)), [[] for _ in prompts]
+        # Each sequence has a table of its blocks, which may lie anywhere in the pool.
+        blocks = -(-(max(map(len, prompts)) + steps) // BLOCK_SIZE)
+        tables = torch.randperm(BLOCKS)[: len(prompts) * blocks].view(len(prompts), blocks)
         for _ in range(steps):
-            positions, slots = [], []
-            for text, tokens, table in zip(texts, new, tables, strict=True):
-                while len(table) * BLOCK_SIZE < len(text):
-                    table.append(free.pop())
-                positions.append(p := torch.arange(len(text) - len(tokens), len(text)))
-                slots.append(torch.tensor(table)[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE)
+            lengths = torch.tensor([len(tokens) for tokens in new])
+            spans = zip(texts, new, strict=True)
+            positions = torch.cat([torch.arange(len(t) - len(n), len(t)) for t, n in spans])
             flat = torch.tensor([token for tokens in new for token in tokens])
-            new = self.step(flat, positions, torch.cat(slots), tables).argmax(-1, True).tolist()
+            logits = self.step(flat, positions, tables.repeat_interleave(lengths, 0))
+            new = logits[lengths.cumsum(0) - 1].argmax(-1, True).tolist()
             texts = [text + tokens for text, tokens in zip(texts, new, strict=True)]
         return [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=True)]
 
-    def step(self, tokens, positions, slots, tables):
-        """The logits after each sequence's last token."""
-        decoder, lengths = self.model.model, [len(p) for p in positions]
+    def step(self, tokens, positions, tables):
+        """The logits after each token. `tables` has a row for each: its sequence's blocks."""
+        block = tables.gather(1, positions[:, None] // BLOCK_SIZE)[:, 0]
+        slots = block * BLOCK_SIZE + positions % BLOCK_SIZE
+        decoder = self.model.model
         x = decoder.embed_tokens(tokens)
-        for layer, qkv, (k_cache, v_cache) in zip(
-            decoder.layers, self.qkv, self.caches, strict=True
-        ):
-            attention = layer.self_attn
-            packed = linear(layer.input_layernorm(x), qkv).unflatten(-1, (sum(self.heads), -1))
+        for i, layer in enumerate(decoder.layers):
+            attention, k_scale = layer.self_attn, self.k_scales[i]
+            k_cache, v_cache = self.pool[i].unbind(1)
+            packed = linear(layer.input_layernorm(x), self.qkv[i])
             q = qknorm.qk_norm_into_cache(
-                *packed.split(self.heads, 1),
+                *packed.unflatten(-1, (sum(self.heads), -1)).split(self.heads, 1),
                 attention.q_norm.weight,
                 attention.k_norm.weight,
                 k_cache=k_cache,
                 v_cache=v_cache,
                 slots=slots,
                 rope=self.rope,
-                positions=torch.cat(positions),
+                positions=positions,
                 query_scale=attention.scaling,
                 norm=self.norm,
+                k_scale=k_scale,
             )
-            sequences = zip(q.split(lengths), positions, tables, strict=True)
-            y = torch.cat(
-                [attend(q, p, k_cache[table], v_cache[table]) for q, p, table in sequences]
-            )
-            x = x + attention.o_proj(y.flatten(1))
+            y = attend(q, positions, k_cache[tables], v_cache[tables], k_scale)
+            x = x + attention.o_proj(y)
             x = x + layer.mlp(layer.post_attention_layernorm(x))
-        return self.model.lm_head(decoder.norm(x[torch.tensor(lengths).cumsum(0) - 1]))
+        return self.model.lm_head(decoder.norm(x))
 
 
-def attend(q, positions, k_blocks, v_blocks):
-    """One sequence's attention. A real server's kernel reads the blocks where they lie."""
-    q, k, v = (x.flatten(0, -3).transpose(0, 1) for x in (q, k_blocks, v_blocks))
-    seen = torch.arange(k.shape[1]) <= positions[:, None]
-    return scaled_dot_product_attention(q, k, v, seen, scale=1.0, enable_gqa=True).transpose(0, 1)
+def attend(q, positions, k_blocks, v_blocks, k_scale):
+    """Each token attends to its sequence. A real server's kernel reads blocks where they lie."""
+    k, v = (x.to(q.dtype).flatten(1, 2).transpose(1, 2) for x in (k_blocks, v_blocks))
+    k = k if k_scale is None else k * k_scale
+    seen = torch.arange(k.shape[2]) <= positions[:, None, None, None]
+    y = scaled_dot_product_attention(q[:, :, None], k, v, seen, scale=1.0, enable_gqa=True)
+    return y.flatten(1)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Serve a small Qwen3 from a paged cache.")
+    parser.add_argument("--compile", action="store_true", help="compile the step as one graph")
+    parser.add_argument("--fp8", action="store_true", help="keep keys and values in float8")
+    options = parser.parse_args()
     torch.manual_seed(0)
     prompts = [list(b"Queries and keys"), list(b"RoPE")]
-    for tokens in Server(small_qwen3()).generate(prompts, steps=24):
+    for tokens in Server(small_qwen3(), **vars(options)).generate(prompts, steps=24):
         print(*tokens)
