@@ -10,22 +10,26 @@ OLD_TRITON := triton==3.6.0
 QUICK := tests/op/test_conformance.py tests/op/test_pitfalls.py tests/op/test_errors.py \
 	tests/op/test_repeats.py tests/frontends/test_torch.py tests/layers/test_torch_layers.py \
 	tests/patch/test_patch.py
-NOT_QUICK := (triton and not bfloat16-gemma) or (jax and not float32-gemma) or guarded or odd or \
+NOT_QUICK := ((triton or jax) and not bfloat16-gemma) or guarded or odd or \
 	any_shape or compile or derivatives or export or opcheck or under_2_gb or 270m
 
 # The tests start many processes, each of which would compile PyTorch's modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test quick old-triton lint bench gpu sweep fuzz census mutants sanitize emulate versions packages clean
+.PHONY: run test test-all quick old-triton lint bench gpu sweep fuzz census mutants sanitize emulate versions packages clean
 
 run: $(VENV)/.installed
 	$(BIN)/qknorm demo
 
 test: $(VENV)/.test-tools
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadgroup -m "not exhaustive"
+
+test-all: $(VENV)/.test-tools
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadgroup
 
 quick: $(VENV)/.test-tools
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 $(QUICK) -k "not ($(NOT_QUICK))"
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 $(QUICK) -m "not exhaustive" \
+		-k "not ($(NOT_QUICK))"
 
 old-triton: $(VENV)/.test-tools $(VENV)/old-triton
 	PYTHONPATH=$(VENV)/old-triton $(BIN)/pytest -q -n 2 tests/triton/test_triton_compile.py \

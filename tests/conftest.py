@@ -1,9 +1,10 @@
 import os
 import sys
+from collections import Counter, defaultdict
 from importlib.util import find_spec
 
 import pytest
-from backends import DTYPES, NUMPY_KERNELS
+from backends import DTYPES, NUMPY_KERNELS, Backend
 from benchmarks import small_benchmarks  # noqa: F401
 from edge_backends import EDGE_BACKENDS
 from hypothesis import HealthCheck, settings
@@ -33,6 +34,26 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    """Each build of the C++ kernel runs every case in every dtype, through NumPy.
+
+    Any other back end takes a test's cases in one dtype each, in rotation. The rest are exhaustive.
+    """
+    cases = defaultdict(list)
+    for item in items:
+        others = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+        backend = next((x for x in others.values() if isinstance(x, Backend)), None)
+        if others.pop("dtype", None) is not None and backend and backend not in NUMPY_KERNELS:
+            cases[item.function, backend, repr(others)].append(item)
+    taken = Counter()
+    for (test, backend, _), in_each_dtype in cases.items():
+        taken[test, backend] += 1  # so the first case is in bfloat16
+        del in_each_dtype[taken[test, backend] % len(in_each_dtype)]
+        for item in in_each_dtype:
+            item.add_marker(pytest.mark.exhaustive)
 
 
 @pytest.fixture(params=BACKENDS, ids=repr)

@@ -17,11 +17,11 @@ env:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, make sanitize, make versions, make packages]
+        command: [.ci/run, make test-all, make sanitize, make versions, make packages]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

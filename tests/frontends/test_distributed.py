@@ -40,7 +40,12 @@ def group(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "name"), [(ranks, name) for ranks, names in on_ranks.CHECKS.items() for name in names]
+    ("ranks", "name"),
+    [
+        pytest.param(ranks, name, marks=pytest.mark.exhaustive if ranks > 2 else ())
+        for ranks, names in on_ranks.CHECKS.items()
+        for name in names
+    ],
 )
 def test_on_every_rank(group, ranks, name):
     for rank in range(ranks):
@@ -57,6 +62,7 @@ def test_a_checkpoint_from_two_ranks_loads_on_one(group, spread):
     torch.testing.assert_close(state, saved, rtol=0, atol=0)
 
 
+@pytest.mark.exhaustive
 def test_the_example_trains_on_a_two_by_two_mesh():
     script = Path(__file__).parents[2] / "examples" / "train_sharded.py"
     options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -216,7 +216,9 @@ def one_call(seed):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::UserWarning")
-@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize(
+    "part", [0, *(pytest.param(part, marks=pytest.mark.exhaustive) for part in range(1, PARTS))]
+)
 def test_each_call_matches_the_reference_or_is_refused(part):
     verdicts = Counter()
     for seed in range(part, CALLS, PARTS):
