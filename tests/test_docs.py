@@ -1,6 +1,8 @@
 """Each page's examples run, in order, in an empty folder. The longest commands are cut short."""
 
+import importlib
 import io
+import pkgutil
 import re
 import shlex
 import subprocess
@@ -12,10 +14,12 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
+import qknorm
 from qknorm._cli import main
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
 
 
 def run_command(line):
@@ -64,8 +68,26 @@ def test_the_links_lead_somewhere(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
 
 
 def test_the_readme_lists_every_page():
-    assert all(f"(docs/{page.name})" in PAGES[0].read_text("utf-8") for page in PAGES[1:])
+    assert all(f"(docs/{page.name})" in (ROOT / "README.md").read_text("utf-8") for page in MANUAL)
+
+
+def test_one_page_lists_every_public_name_of_every_public_module():
+    page = (ROOT / "docs" / "names.md").read_text("utf-8")
+    listed = {
+        module: sorted(re.findall(r"^\| \[`(\w+)`\]\(.+\) \| .+ \|$", rows, re.M))
+        for module, rows in re.findall(r"^## `([\w.]+)`\n(.*?)(?=^## )", page, re.M | re.S)
+    }
+    listed["qknorm.torch"].remove("MonitorCallback")  # which `import *` leaves out
+    found = pkgutil.iter_modules(qknorm.__path__, "qknorm.")
+    modules = ["qknorm", *(module.name for module in found if "._" not in module.name)]
+    assert listed == {name: sorted(importlib.import_module(name).__all__) for name in modules}
+
+
+def test_the_package_its_metadata_and_the_changelog_have_one_version():
+    newest = re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.M)[1]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert qknorm.__version__ == project["version"] == newest
