@@ -18,8 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from watched_models import GPT
 
 import qknorm
-from qknorm._monitor import call, observer
-from qknorm._monitor.compiled import FLEX_CALL
+from qknorm._monitor import call, watch
 from qknorm.torch._observe import announce
 
 pytestmark = pytest.mark.filterwarnings("error:qknorm.monitor")
@@ -50,7 +49,7 @@ class Costs(TorchDispatchMode):
 @pytest.fixture
 def costs(monkeypatch):
     costs = Costs()
-    monkeypatch.setattr(observer, "disable_current_modes", lambda: costs)
+    monkeypatch.setattr(watch, "disable_current_modes", lambda: costs)
     return costs
 
 
@@ -63,7 +62,7 @@ def waits(monkeypatch):
         counts[x.dtype] += 1
         return torch.ones(x.shape, dtype=x.dtype, device="cpu")
 
-    monkeypatch.setattr(observer, "_holds_no_values", lambda _: False)
+    monkeypatch.setattr(torch.Tensor, "is_meta", False)
     monkeypatch.setattr(torch.Tensor, "cpu", to_host)
     # Meta tensors lack these two, which read no values.
     monkeypatch.setattr(torch.Tensor, "is_set_to", lambda x, y: x is y)
@@ -86,7 +85,7 @@ def flex(mask, score_mod=None):
 
     def attend(q, k):
         given = {"query": q, "key": k, "value": k, "scale": None, "fused": True}
-        announce(FLEX_CALL, given | {"block_mask": mask, "score_mod": score_mod})
+        announce("FlexAttention", given | {"block_mask": mask, "score_mod": score_mod})
 
     return attend
 

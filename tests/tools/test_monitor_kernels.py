@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from watched_models import assert_figures, one_record, whole_matrix
 
 import qknorm
-from qknorm._monitor import compiled, private
+from qknorm._frontends.torch import private
+from qknorm._monitor import compiled
 
 pytestmark = [
     pytest.mark.filterwarnings("error:qknorm.monitor"),

@@ -188,7 +188,7 @@ def test_under_data_parallel_the_figures_are_those_of_the_whole_batch(monitored,
         assert_figures(record, expected[record.step])
 
 
-@pytest.mark.parametrize("where", ["observer.measure", "watch.is_cross_attention"])
+@pytest.mark.parametrize("where", ["watch.measure", "watch.is_cross_attention"])
 def test_a_fault_in_measuring_costs_that_layers_figures_and_gives_one_warning(where):
     """It strikes in one of a step's two micro-batches, so the other must not pass for the whole."""
     optimizer, expected = sgd(model := GPT()), []

@@ -1,13 +1,12 @@
 """The monitor's warnings. Each is given once."""
 
+import textwrap
 import warnings
 
 import numpy as np
 
 from .records import Record
 from .tally import Tally
-
-_MOST_NAMES = 12
 
 
 def warn(message: str) -> None:
@@ -31,8 +30,7 @@ class Alarms:
         for name in filter(self._is_new, tally.left_out):
             by_reason.setdefault(tally.left_out[name], []).append(name)
         for reason, names in by_reason.items():
-            more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-            listed = ", ".join(names[:_MOST_NAMES]) + more
+            listed = textwrap.shorten(", ".join(names), 400, placeholder=f" ({len(names)} in all)")
             warn(f"the attention of {listed} is left out, since {reason}")
         if not (record.layers or tally.left_out or tally.notes):
             tally.notes.add("a step had no attention that could be measured, so it has no record")

@@ -1,21 +1,26 @@
-"""One call of attention, whatever computed it, and its cutting into blocks."""
+"""One call of attention, whatever computed it, with its mask and score mods, cut into blocks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+Given = dict[str, Any]  # a call's arguments by name, among them "query", "key" and "value"
 Keys = slice | Tensor
 ScoreMod = Callable[[Tensor, slice, Keys], Tensor]
 """New scores from the old, which broadcast to `[B, H, rows, keys]` and are left as they are."""
+Window = Sequence[int | None]
+"""How many keys a query sees to the left and to the right of its own. None, or below 0, is all."""
 
 CPU_BUDGET, DEVICE_BUDGET = 64 << 20, 512 << 20  # bytes, for all that one block needs
 _CPU_ROWS, _DEVICE_ROWS = 128, 1024  # more would waste work beside a causal mask's diagonal
 _MASKED = -9_000  # additive masks hide with anything from -10,000, rounded to 16 bits, down
+_HIDDEN = -1e30  # no logit makes up for this
+_ALL = 1 << 40
 
 
 class Mask(NamedTuple):
@@ -43,7 +48,6 @@ class AttentionCall:
     scale: float | None = None  # 1 / √d
     mods: tuple[ScoreMod, ...] = ()  # soft-caps and biases, in order
     sinks: Tensor | None = None  # [H], one more logit in every softmax
-    scale_in_q: float = 1.0  # a query scale that q already carries
 
     @property
     def dtype(self) -> torch.dtype:
@@ -103,3 +107,44 @@ def indices(part: Keys, like: Tensor) -> Tensor:
     if isinstance(part, slice):
         return torch.arange(part.start, part.stop, device=like.device)
     return part
+
+
+def sides(causal: bool, window: Window) -> tuple[int, int]:
+    left, right = (_ALL if side is None or side < 0 else side for side in window)
+    return left, 0 if causal else right
+
+
+def by_order(q: Tensor, k: Tensor, causal: bool, first: int = 0, window: Window = (-1, -1)) -> Mask:
+    """Query `i` is the token of key `first + i`."""
+    left, right = sides(causal, window)
+
+    def seen(rows: slice, keys: Keys) -> Tensor:
+        own, key = indices(rows, q)[:, None] + first, indices(keys, q)
+        return ((key >= own - left) & (key <= own + right))[None, None]
+
+    def reach(rows: slice) -> slice:
+        return slice(max(0, rows.start + first - left), min(k.shape[2], rows.stop + first + right))
+
+    return Mask(seen, reach)
+
+
+def with_matrix(q: Tensor, k: Tensor, mask: Mask, x: Tensor) -> tuple[Mask, tuple[ScoreMod, ...]]:
+    """`x` is a Boolean or additive mask that broadcasts to `[B, H, T, S]`."""
+    x = _in_full(q, k, x)
+    if x.dtype == torch.bool:
+        return mask.where(lambda rows, keys: x[:, :, rows, keys]), ()
+    return mask.where(lambda rows, keys: ~(x[:, :, rows, keys].float() <= _HIDDEN)), biased(q, k, x)
+
+
+def biased(q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[ScoreMod, ...]:
+    if bias is None:
+        return ()
+    return (lambda scores, rows, keys: scores + _in_full(q, k, bias)[:, :, rows, keys],)
+
+
+def capped(cap: float | None) -> tuple[ScoreMod, ...]:
+    return (lambda scores, *_: (scores / cap).tanh_().mul_(cap),) if cap else ()
+
+
+def _in_full(q: Tensor, k: Tensor, x: Tensor) -> Tensor:
+    return x[(None,) * (4 - x.ndim)][..., : k.shape[2]].expand(-1, -1, q.shape[2], k.shape[2])

@@ -9,7 +9,6 @@ from transformers.trainer_callback import CallbackHandler, TrainerCallback
 
 from .._util.values import count, optional_path
 from . import THRESHOLD, checked_threshold
-from .compiled import EAGER
 from .modules import callers
 from .steps import Monitor
 
@@ -22,8 +21,7 @@ class MonitorCallback(TrainerCallback):  # type: ignore[misc]
     Args:
         every: Measure, and log, the steps whose number is a multiple of this. By default it is the
             trainer's `logging_steps`.
-        threshold: Warn when a layer's logit first passes this, or is not finite. None never warns.
-        log: A JSON Lines file, which gains a line for each measured step.
+        threshold, log: As in `qknorm.monitor`.
     """
 
     _monitor: Monitor
@@ -37,15 +35,12 @@ class MonitorCallback(TrainerCallback):  # type: ignore[misc]
     ) -> None:
         self._every = None if every is None else count("every", every)
         self._threshold, self._path = checked_threshold(threshold), optional_path("log", log)
-        self._run, self._passes = ExitStack(), ExitStack()
+        self._run = ExitStack()
         self._unlogged: dict[str, float] = {}
 
-    def on_train_begin(
-        self, args: Any, state: Any, control: Any, *, model: nn.Module, **_: Any
-    ) -> None:
-        self._stop()  # a run that raised had no end
-        in_group = distributed.is_available() and distributed.is_initialized()
-        group = distributed.group.WORLD if in_group else None
+    def on_train_begin(self, args: Any, state: Any, *_: Any, model: nn.Module, **__: Any) -> None:
+        self.on_train_end()  # a run that raised had no end
+        group = distributed.group.WORLD if distributed.is_available() else None  # None if alone
         every = self._every or max(1, int(state.logging_steps))
         self._monitor = Monitor(model, every, self._threshold, self._path, group)
         self._run.enter_context(self._monitor)
@@ -57,29 +52,21 @@ class MonitorCallback(TrainerCallback):  # type: ignore[misc]
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._monitor.step = state.global_step + 1  # the trainer counts a step once it is done
         if args.torch_compile and self._monitor.is_measured(self._monitor.step):
-            # Callbacks get the model inside the compiled one.
-            self._passes.enter_context(EAGER.used_by(self))
+            self._monitor.run_eagerly()  # callbacks get the model inside the compiled one
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._passes.close()
         self._monitor.end_step()
         self._monitor.records.clear()
         self._unlogged = self._monitor.scalars()
         if self._unlogged:
             control.should_log = True
 
-    def on_log(
-        self, args: Any, state: Any, control: Any, *, logs: dict[str, float], **_: Any
-    ) -> None:
+    def on_log(self, args: Any, state: Any, *_: Any, logs: dict[str, float], **__: Any) -> None:
         if self._unlogged:
             logs.update(self._unlogged)
             state.log_history[-1].update(self._unlogged)  # a copy, which checkpoints keep
             self._unlogged = {}
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._stop()
-
-    def _stop(self) -> None:
+    def on_train_end(self, *_: Any, **__: Any) -> None:
         self._unlogged = {}
-        self._passes.close()
         self._run.close()

@@ -5,32 +5,27 @@ itself, or what `torch.compile` made of it, so that no name of it can be replace
 """
 
 import inspect
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 
+from .._frontends.torch import private
 from ..torch._observe import announce
-from . import private
 from .alarms import warn
+from .intercept import Shared, loaded, unwatched, wrapped
 from .modules import frames
-from .observer import unwatched
-from .shared import Shared, wrapped
 
 _FILE = "torch.nn.attention.flex_attention"
-FLEX_CALL = "call of flex_attention"
 
 
 def _redirected_flex() -> AbstractContextManager[object]:
-    flex: Any = getattr(sys.modules.get(_FILE), "flex_attention", None)
-    flex = inspect.unwrap(flex)
-    if getattr(flex, "__module__", None) != _FILE:  # it is not loaded, or has been replaced
-        return nullcontext()
-    return wrapped("__code__", lambda _: _redirection(flex), flex)
+    flex = inspect.unwrap(loaded(_FILE, "flex_attention"))
+    is_pytorchs = getattr(flex, "__module__", None) == _FILE  # it is loaded, and not replaced
+    return wrapped("__code__", lambda _: _redirection(flex), flex if is_pytorchs else None)
 
 
 @contextmanager
@@ -63,11 +58,12 @@ def _redirection(flex: FunctionType) -> CodeType:
 
 def _run(flex: Callable[..., Any], given: dict[str, Any]) -> Any:
     """As the user's code would have: by the innermost `torch.compile` that it is under, if any."""
-    compiler = private.compiler_of(frames())
+    owners = (f.f_locals.get("self") for f in frames() if "self" in f.f_code.co_freevars)
+    compiler = next((owner for owner in owners if isinstance(owner, private.Compiler)), None)
     attend = compiler(flex) if compiler else flex
     with unwatched():
         result = _despite_eager(attend, flex, given) if EAGER.users else attend(**given)
-    announce(FLEX_CALL, given | {"fused": compiler and private.is_inductor(compiler)})
+    announce("FlexAttention", given | {"fused": compiler and private.is_inductor(compiler)})
     return result
 
 
@@ -75,7 +71,7 @@ def _despite_eager(attend: Callable[..., Any], flex: Callable[..., Any], given: 
     with EAGER.lock, torch.compiler.set_stance("default"), private.without_recompile_limit():
         try:
             return attend(**given)
-        except private.compile_error() as error:
+        except private.CompileError as error:
             result = flex(**given)  # which raises if the fault is the call's own
             warn(f"FlexAttention runs unfused, as it did not compile alone: {type(error).__name__}")
             return result

@@ -8,33 +8,23 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from .._frontends.torch.private import version_of
-from . import private
-from .call import AttentionCall, Keys, Mask, indices
-from .masks import by_order
+from .._frontends.torch import private
+from .call import AttentionCall, Given, Keys, Mask, by_order, indices
 from .padding import without_padding
 
 _outlines: WeakKeyDictionary[Any, tuple[object, Tensor]] = WeakKeyDictionary()
 
 
-class Flex:
-    """A call of `flex_attention`."""
+def call(given: Given) -> AttentionCall:
+    q, k, mask = given["query"], given["key"], given["block_mask"]
 
-    def __init__(self, given: dict[str, Any]) -> None:
-        self.query, self.key, self.value = given["query"], given["key"], given["value"]
-        self._given = given
+    def modified(scores: Tensor, rows: slice, keys: Keys) -> Tensor:
+        return _applied(given["score_mod"], q, rows, keys, scores).to(scores.dtype)
 
-    def call(self, is_self: bool | None, *_: object) -> AttentionCall:
-        q, k, given = self.query, self.key, self._given
-
-        def modified(scores: Tensor, rows: slice, keys: Keys) -> Tensor:
-            return _applied(given["score_mod"], q, rows, keys, scores).to(scores.dtype)
-
-        mask = by_block_mask(q, k, given["block_mask"], given["fused"])
-        call = AttentionCall(q, k, mask, given["scale"])
-        if given["block_mask"] is not None and is_self is not False:
-            call = without_padding(call, bool(is_self) and q.shape[2] == k.shape[2])
-        return call if given["score_mod"] is None else replace(call, mods=(modified,))
+    call = AttentionCall(q, k, by_block_mask(q, k, mask, given["fused"]), given["scale"])
+    if mask is not None and not given["is_cross"]:
+        call = without_padding(call, given["is_self"] and q.shape[2] == k.shape[2])
+    return call if given["score_mod"] is None else replace(call, mods=(modified,))
 
 
 def by_block_mask(q: Tensor, k: Tensor, mask: Any, fused: bool) -> Mask:
@@ -51,7 +41,7 @@ def by_block_mask(q: Tensor, k: Tensor, mask: Any, fused: bool) -> Mask:
         full = _table(mask.full_kv_num_blocks, mask.full_kv_indices, columns)
     outline = (partial | full).flatten(0, 1).any(0)
     # To skip blocks the host must know them. That is a wait, so the layers and steps share it.
-    version = [version_of(x) for x in mask.as_tuple() if isinstance(x, Tensor)], outline.shape
+    version = [private.version_of(x) for x in mask.as_tuple() if torch.is_tensor(x)], columns
     if _outlines.get(mask, (None,))[0] != version:
         _outlines[mask] = version, outline.cpu()
 
@@ -89,6 +79,6 @@ def _applied(
     axes = [indices(part, q) for part in (slice(0, len(q)), slice(0, q.shape[1]), rows, keys)]
     for axis in (3, 2, 1, 0):
         mod = torch.vmap(mod, (0,) * len(old) + tuple(0 if i == axis else None for i in range(4)))
-    with private.indexing_under_vmap():
+    with private.IndexingUnderVmap():
         new = mod(*(scores.expand(*map(len, axes)) for scores in old), *axes)
     return new if old else new[: None if new.stride(0) else 1, : None if new.stride(1) else 1]

@@ -4,21 +4,19 @@ The other path rounds differently, and fills the places of padding. So such a la
 to be measured, and once unwatched, for the result.
 """
 
-import threading
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import wraps
+from threading import get_ident
 from typing import Any
 
 import torch
 from torch import nn
 
 from .._frontends.torch.private import disable_current_modes
-from .observer import is_watched, unwatched
-from .shared import Shared, wrapped
+from ..torch._observe import this_thread
+from .intercept import Shared, unwatched, wrapped
 
 _CLASSES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
-_thread = threading.local()
 
 
 def may_fuse(module: nn.Module) -> bool:
@@ -29,11 +27,11 @@ def _run_twice(forward: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(forward)
     def twice(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         learns = torch.is_grad_enabled() and any(w.requires_grad for w in self.parameters())
-        if learns or not (is_watched() and may_fuse(self)) or getattr(_thread, "measuring", False):
+        is_watched = not torch.compiler.is_compiling() and this_thread.listeners
+        if learns or not (is_watched and may_fuse(self)) or get_ident() in RUN_TWICE.users:
             return forward(self, *args, **kwargs)
-        with ExitStack() as stack, disable_current_modes(), torch.no_grad():
-            _thread.measuring = True
-            stack.callback(delattr, _thread, "measuring")
+        # The thread is listed, so that the layers inside this one run only once here.
+        with RUN_TWICE.used_by(get_ident()), disable_current_modes(), torch.no_grad():
             forward(self, *args, **kwargs)
         with unwatched():
             return forward(self, *args, **kwargs)

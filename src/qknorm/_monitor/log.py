@@ -22,21 +22,19 @@ Layers = dict[str, dict[str, list[float | None]]]
 """A line's figures by layer and by name. One that was not finite is None."""
 
 
-class Log:
-    """Each record goes to the system as one whole line, so a killed run loses no earlier one."""
+def opened(path: Path) -> io.FileIO:
+    check_destination(path)
+    if path.is_file() and path.stat().st_size:
+        _prepare_to_append(path)
+    return path.open("ab", buffering=0)
 
-    def __init__(self, path: Path) -> None:
-        check_destination(path)
-        if path.is_file() and path.stat().st_size:
-            _prepare_to_append(path)
-        self._file = path.open("ab", buffering=0)
-        self.close = self._file.close
 
-    def append(self, record: Record) -> None:
-        line = f"{json.dumps(as_json(record))}\n".encode()
-        if (written := self._file.write(line)) < len(line):  # the disk is full
-            self._file.truncate(self._file.tell() - written)
-            raise OSError(errno.ENOSPC, "a line did not fit")
+def append(file: io.FileIO, record: Record) -> None:
+    """It goes to the system as one whole line, so a killed run loses no earlier one."""
+    line = f"{json.dumps(as_json(record))}\n".encode()
+    if (written := file.write(line)) < len(line):  # the disk is full
+        file.truncate(file.tell() - written)
+        raise OSError(errno.ENOSPC, "a line did not fit")
 
 
 def _is_record(line: bytes) -> bool:
@@ -86,15 +84,13 @@ def read(path: Path) -> Iterator[tuple[int, Layers]]:
             for number, line in enumerate(iter(lambda: text.readline(limit), ""), 1):
                 if "\0" in line and not line.endswith("\n"):
                     line += text.readline(_MAX_LINE_BYTES)
-                parts, is_last = re.split("\0+", line), not line.endswith("\n")
+                name, parts, is_last = f"line {number}", re.split("\0+", line), line[-1] != "\n"
                 if max(map(len, parts)) >= limit or len(line) >= limit + _MAX_LINE_BYTES:
-                    raise ValueError(
-                        f"line {number} is longer than the limit of {_MAX_READ_MIB} MiB"
-                    )
+                    raise ValueError(f"{name} is longer than the limit of {_MAX_READ_MIB} MiB")
                 if len(parts) > 1 or (is_last and _is_torn(line.encode())):
                     parts = [part for part in parts if _is_record(part.encode())]
                 for part in filter(str.strip, parts):
-                    yield _checked(parse_json(part, f"line {number}"), f"line {number}")
+                    yield _checked(parse_json(part, name), name)
                 if is_last:  # what a running writer adds from here on is the rest of this line
                     return
         except UnicodeDecodeError:
@@ -104,13 +100,10 @@ def read(path: Path) -> Iterator[tuple[int, Layers]]:
 
 
 def _checked(record: dict[str, Any], line: str) -> tuple[int, Layers]:
-    found, version, step, layers = map(record.get, ("format", "version", "step", "layers"))
-    if found != FORMAT["format"]:
-        raise ValueError(f"{line} has the format {found!r:.40}, and not {FORMAT['format']!r}")
-    if version != FORMAT["version"]:
-        raise ValueError(
-            f"{line} has version {version!r:.40}, but this qknorm reads {FORMAT['version']}"
-        )
+    for key, wanted in FORMAT.items():
+        if (found := record.get(key)) != wanted:
+            raise ValueError(f"{line} has {key} {found!r:.40}, but this qknorm reads {wanted!r}")
+    step, layers = record.get("step"), record.get("layers")
     if isinstance(step, float) and step.is_integer():
         step = int(step)
     if type(step) is not int or abs(step) >= 2**63:

@@ -10,7 +10,7 @@ from .call import AttentionCall, Block, count, span_of
 _LEAST_EXPONENT = -60.0  # its exp adds nothing to a sum that holds a 1, and is far from subnormal
 
 
-def measure(call: AttentionCall) -> Tensor:
+def measure(call: AttentionCall, scale_in_q: float) -> Tensor:
     """`[6, H]`: the largest logit; the sums of entropy, q² and queries; those of k² and keys."""
     k = call.k.contiguous().to(call.dtype)
     (_, heads, tokens, head_dim), (_, kv_heads, slots, _) = call.q.shape, k.shape
@@ -24,7 +24,7 @@ def measure(call: AttentionCall) -> Tensor:
         top, entropy, seen = _rows(call, block, logits)
         del logits  # before the next are made
         counted = seen.any(-1).expand_as(top)
-        terms = entropy, (q / call.scale_in_q).square().mean(-1).expand_as(top), counted
+        terms = entropy, (q / scale_in_q).square().mean(-1).expand_as(top), counted
         sums[..., block.rows] = torch.stack(terms).where(counted, 0)
         largest = largest.maximum(top.amax((0, 2)))
         used[..., block.keys] |= seen.any(2)

@@ -9,7 +9,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from .._util.values import type_name
-from .shared import Shared, wrapped
+from .intercept import Shared, wrapped
 from .steps import Monitor
 
 
@@ -18,16 +18,16 @@ class OptimizerMonitor(Monitor):
 
     def __init__(self, optimizer: object, *settings: Any) -> None:
         super().__init__(*settings)
-        given = optimizer if isinstance(optimizer, (list, tuple)) else [optimizer]
-        if not given:
+        listed = optimizer if isinstance(optimizer, (list, tuple)) else [optimizer]
+        if not (given := [*map(_innermost, listed)]):
             raise ValueError("optimizer is empty, but must hold at least one optimizer")
-        for each in map(_innermost, given):
+        for each in given:
             if not isinstance(each, Optimizer):
                 raise TypeError(
                     "optimizer must be a torch.optim.Optimizer, a list of them, or None, "
                     f"but got {type_name(each)}"
                 )
-        self._optimizers = set(map(_innermost, given))
+        self._optimizers = set(given)
         self._stepping: set[Optimizer] = set()
         self._done: set[Optimizer] = set()
 

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import sys
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,8 +11,9 @@ from typing import Any
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .._frontends.torch.private import is_under_join
 from .._util.values import type_name
-from . import private
+from .intercept import loaded
 from .modules import callers
 from .tally import Tally
 
@@ -40,7 +40,7 @@ class Ranks:
         if self.group is not None:
             around = itertools.chain(modules, callers(nn.Module))
             wrappers = (m for m in around if isinstance(m, DistributedDataParallel))
-            self._under_join |= any(map(private.is_under_join, wrappers))
+            self._under_join |= any(map(is_under_join, wrappers))
 
     def all_come(self) -> bool:
         """Each rank that asks gets the same answer. Unlike a collective, a store can give up."""
@@ -69,12 +69,11 @@ class Ranks:
 
 
 def is_dtensor(x: object) -> bool:
-    loaded = sys.modules.get("torch.distributed.tensor")
-    return loaded is not None and isinstance(x, loaded.DTensor)
+    return isinstance(x, loaded("torch.distributed.tensor", "DTensor"))
 
 
 def local_part(x: Any) -> Any:
-    return x.detach().to_local() if is_dtensor(x) else x
+    return x.to_local() if is_dtensor(x) else x
 
 
 def shard_of_dtensors(q: Any, k: Any, mask: Any) -> int | None:
@@ -99,14 +98,14 @@ def shard_by_weights(heads: int, head_dim: int, value_dim: int) -> int:
 
     They are a shard if one of its projections is split into pieces of just their width.
     """
-    if not (distributed.is_available() and distributed.is_initialized()):
-        return 0
-    layer = next((m for m in callers(nn.Module) if any(w.ndim == 2 for w in m.parameters())), None)
-    if layer is None:
+    layers = (m for m in callers(nn.Module) if any(w.ndim == 2 for w in m.parameters()))
+    is_spread = distributed.is_available() and distributed.is_initialized()
+    if not is_spread or (layer := next(layers, None)) is None:
         return 0
     # By axis of a weight: the rows that make q, and the columns that take the output.
     widths = {0: heads * head_dim, 1: heads * value_dim}
-    if any(_is_fully_sharded(m) for m in layer.modules() if m is not layer):
+    fully_sharded = loaded("torch.distributed.fsdp", "FSDPModule")
+    if any(isinstance(m, fully_sharded) for m in layer.modules() if m is not layer):
         del widths[0]  # such a module's rows are split except while it runs
     weights: list[Any] = [w for w in layer.parameters() if w.ndim == 2 and is_dtensor(w)]
     for weight, (axis, width) in itertools.product(weights, widths.items()):
@@ -115,8 +114,3 @@ def shard_by_weights(heads: int, head_dim: int, value_dim: int) -> int:
             if placement.is_shard(axis) and ranks > 1 and weight.shape[axis] == width * ranks:
                 return weight.device_mesh.get_local_rank(mesh_axis)
     return 0
-
-
-def _is_fully_sharded(module: nn.Module) -> bool:
-    loaded = sys.modules.get("torch.distributed.fsdp")
-    return loaded is not None and isinstance(module, loaded.FSDPModule)

@@ -1,22 +1,19 @@
 """The monitor itself: what a step is, and what becomes of one that was measured."""
 
-import bisect
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from .._frontends.torch.private import disable_current_modes
 from .._util.values import flag
+from . import log as logs
 from .alarms import Alarms, warn
 from .compiled import EAGER
-from .log import Log
-from .modules import check_model, is_compiled, is_training, names_in
-from .passes import Around, following
+from .modules import Around, check_model, following, is_compiled, is_training, names_in
 from .ranks import PATIENCE, Ranks
 from .records import Record, as_scalars
 from .tally import Tally
@@ -45,13 +42,14 @@ class Monitor:
         self.records: list[Record] = []
         self._model, self._every, self._ranks, self._step = model, every, Ranks(group), 0
         self._path = log if self._ranks.is_first else None
-        self._log: Log | None = None
+        self._log: Any = None
         self._latest: Record | None = None
         self._tally: Tally | None = None  # of this step's passes so far
+        self._under_way: list[Tally | None] = []  # of passes that are steps by themselves
         self._alarms = Alarms(threshold)
         self._entered = self._stepped = False
         self._lock = threading.RLock()
-        self._hooks, self._until_backward_ends = ExitStack(), ExitStack()
+        self._hooks, self._until_step_ends = ExitStack(), ExitStack()
 
     @property
     def step(self) -> int:
@@ -68,18 +66,15 @@ class Monitor:
 
     def scalars(self, *, per_head: bool = False) -> dict[str, float]:
         """The last step as a flat dict, which is empty if that step was not measured."""
-        flag("per_head", per_head)
-        latest = self._latest
+        per_head, latest = flag("per_head", per_head), self._latest
         return {} if latest is None else as_scalars(latest, per_head)
 
     def __enter__(self) -> Self:
         if self._entered:
             raise RuntimeError("this monitor is already running")
-        if self._path is not None:
-            self._log = Log(self._path)
-            self._hooks.callback(self._log.close)
+        self._log = self._path and self._hooks.enter_context(logs.opened(self._path))
         self._entered = True
-        self._hooks.callback(self._until_backward_ends.close)
+        self._hooks.callback(self._until_step_ends.close)
         self._hooks.enter_context(following(self._model, self._around_pass))
         return self
 
@@ -94,8 +89,7 @@ class Monitor:
         if self.is_measured(self._step) and is_training(called):
             with self._lock:
                 tally = self._tally = self._tally or Tally()
-        with self._measuring(root, called, tally):
-            yield
+        return self._measuring(root, called, tally)
 
     def end_step(self) -> None:
         with self._lock:
@@ -103,17 +97,21 @@ class Monitor:
             self._next_step()
         if self.is_measured(step):
             tally = tally or Tally(f"a step had no forward pass in training mode: {_NO_TRAINING}")
-            self._record(step, tally, len(self.records))
+            self._record(step, tally)
 
     def is_measured(self, step: int) -> bool:
         return step % self._every == 0
 
+    def run_eagerly(self) -> None:
+        """Until this step ends."""
+        with self._lock:
+            self._until_step_ends.enter_context(EAGER.used_by(self))
+
     def _next_step(self) -> None:
         self._step, self._latest, self._stepped = self._step + 1, None, True
-        self._until_backward_ends.close()
+        self._until_step_ends.close()
 
-    @contextmanager
-    def _measuring(self, root: nn.Module, called: nn.Module, into: Tally | None) -> Iterator[None]:
+    def _measuring(self, root: nn.Module, called: nn.Module, into: Tally | None) -> Around:
         """A pass that fails adds nothing to the tally."""
         if into is None:
             yield
@@ -124,30 +122,23 @@ class Monitor:
         self._ranks.look_for_join(names)
         compiled = set(filter(is_compiled, names))
         if compiled - {root} and torch.is_grad_enabled():
-            # Checkpointing must repeat a compiled block the way that it ran at first.
-            with self._lock:
-                self._until_backward_ends.enter_context(EAGER.used_by(self))
-        with ExitStack() as stack:
-            if compiled:
-                stack.enter_context(EAGER.used_by(self))
-            tally = stack.enter_context(watching(names, called))
+            self.run_eagerly()  # checkpointing must repeat a block the way that it ran at first
+        with EAGER.used_by(self) if compiled else nullcontext(), watching(names, called) as tally:
             yield
         with self._lock:
             into.merge(tally)
 
-    def _record(self, step: int, tally: Tally, first_place: int) -> None:
-        """The records from `first_place` on are of steps that ran alongside this one."""
+    def _record(self, step: int, tally: Tally) -> None:
         with disable_current_modes():  # selective checkpointing may be around the whole model
             tally = self._ranks.gathered(tally.fetch())
         record = Record(int(step), tally.layers())
         with self._lock:
             if record.layers:
                 self._latest = record
-                first_place = min(first_place, len(self.records))
-                bisect.insort(self.records, record, first_place, key=lambda each: each.step)
+                self.records.append(record)
                 try:
-                    if self._log is not None:
-                        self._log.append(record)
+                    if self._log:
+                        logs.append(self._log, record)
                 except OSError as error:
                     tally.notes.add(f"the log {self._path} is losing lines: {error.strerror}")
             self._alarms.after_step(record, tally)
@@ -159,35 +150,31 @@ class CallMonitor(Monitor):
     _why_no_step = f"no forward pass was seen: {_NO_PASS}"
     _only_training = False
 
-    def __enter__(self) -> Self:
-        self._under_way: list[Tally | None] = []
-        return super().__enter__()
-
     def _around_pass(self, root: nn.Module, called: nn.Module) -> Around:
         if called is not root and self._under_way:  # a replica's share of that call
-            with self._measuring(root, called, self._under_way[-1]):
-                yield
-            return
+            return self._measuring(root, called, self._under_way[-1])
         if not self._is_step(called):
-            yield
-            return
+            return self._measuring(root, called, None)
+        return self._whole_step(root, called)
+
+    def _whole_step(self, root: nn.Module, called: nn.Module) -> Around:
         with self._lock:
             step, place = self._step, len(self.records)
             self._next_step()
-        tally = Tally() if self.is_measured(step) else None
+        under_way = self._under_way if called is root else []
+        under_way.append(tally := Tally() if self.is_measured(step) else None)
         try:
-            with ExitStack() as stack, self._measuring(root, called, tally):
-                if called is root:
-                    self._under_way.append(tally)
-                    stack.callback(self._under_way.remove, tally)
-                yield
+            yield from self._measuring(root, called, tally)
         except GeneratorExit:  # a pass that fails is no step
             with self._lock:
-                if self._step == step + 1:
-                    self._step = step
+                self._step = step if self._step == step + 1 else self._step
             raise
+        finally:
+            under_way.remove(tally)
         if tally is not None:
-            self._record(step, tally, place)
+            self._record(step, tally)
+            with self._lock:  # other threads' steps may have overtaken this one
+                self.records[place:] = sorted(self.records[place:], key=lambda each: each.step)
 
     def _is_step(self, called: nn.Module) -> bool:
         """One rank may validate alone, so a group that has begun to train counts only training."""

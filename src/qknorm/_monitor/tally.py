@@ -1,7 +1,8 @@
 """What a step has shown so far. Calls, micro-batches and ranks all merge in the same way."""
 
 from collections import Counter
-from typing import NamedTuple, Self
+from collections.abc import Iterable
+from typing import Self
 
 import numpy as np
 import torch
@@ -10,11 +11,9 @@ from torch import Tensor
 
 from .records import Heads
 
-
-class _Place(NamedTuple):
-    name: str
-    heads: int  # one module may make calls with different numbers of heads
-    shard: int  # which of the layer's heads these are, under tensor parallelism
+# A layer's name; its number of heads, which may differ from call to call; and which of its heads
+# these are, under tensor parallelism.
+_Place = tuple[str, int, int]
 
 
 class Tally:
@@ -27,32 +26,28 @@ class Tally:
         self._totals: dict[_Place, NDArray[np.float64]] = {}
 
     def add(self, name: str, shard: int, totals: Tensor) -> None:
-        self._on_devices.append((_Place(name, totals.shape[1], shard), totals))
+        self._on_devices.append(((name, totals.shape[1], shard), totals))
 
     def merge(self, other: "Tally") -> Self:
         self._on_devices += other._on_devices
-        for place, totals in other._totals.items():
-            self._pool(place, totals)
+        self._pool(other._totals.items())
         self.left_out |= other.left_out
         self.notes |= other.notes
         return self
 
     def fetch(self) -> Self:
-        """The step's one wait, for each device."""
+        """The step's one wait."""
         calls, self._on_devices = self._on_devices, []
-        fetched = {}
-        for device in {totals.device for _, totals in calls}:
-            parts = [totals for _, totals in calls if totals.device == device]
-            ends = np.cumsum([part.shape[1] for part in parts])
-            fetched[device] = iter(np.split(torch.cat(parts, 1).cpu().double().numpy(), ends, 1))
-        for place, totals in calls:
-            self._pool(place, next(fetched[totals.device]))
+        if parts := [totals.to(calls[0][1].device) for _, totals in calls]:
+            fetched = torch.cat(parts, 1).cpu().double().split([x.shape[1] for x in parts], 1)
+            self._pool((place, x.numpy()) for (place, _), x in zip(calls, fetched, strict=True))
         return self
 
-    def _pool(self, place: _Place, totals: NDArray[np.float64]) -> None:
-        if (known := self._totals.get(place)) is not None:
-            totals = np.vstack([np.maximum(known[0], totals[0]), known[1:] + totals[1:]])
-        self._totals[place] = totals
+    def _pool(self, parts: Iterable[tuple[_Place, NDArray[np.float64]]]) -> None:
+        for place, totals in parts:
+            if (known := self._totals.get(place)) is not None:
+                totals = np.vstack([np.maximum(known[0], totals[0]), known[1:] + totals[1:]])
+            self._totals[place] = totals
 
     @np.errstate(invalid="ignore")  # a mask may hide everything from one head
     def layers(self) -> dict[str, Heads]:

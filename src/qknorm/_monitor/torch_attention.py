@@ -1,142 +1,93 @@
-"""PyTorch's own two attention functions, each call of them as an `AttentionCall`."""
+"""The calls of PyTorch's two attention functions, and of our own layer."""
 
-import sys
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import multi_head_attention_forward
 
-from .call import AttentionCall, ScoreMod
-from .masks import by_order, with_matrix
+from .._frontends.torch.private import tree_map_only
+from .._layers.visibility import Tokens, visible
+from .call import AttentionCall, Given, Keys, Mask, by_order, capped, with_matrix
+from .intercept import loaded
 from .padding import without_padding
 
-
-class Sdpa(NamedTuple):
-    """The arguments of `scaled_dot_product_attention`."""
-
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    attn_mask: Tensor | None = None
-    dropout_p: float = 0.0
-    is_causal: bool = False
-    scale: float | None = None
-    enable_gqa: bool = False
-
-    def sequences(self) -> Iterator["Sdpa"]:
-        """Nested tensors, one sequence at a time."""
-        if not self.query.is_nested:
-            yield self
-            return
-        for q, k, v in zip(*(x.detach().unbind() for x in self[:3]), strict=True):
-            yield self._replace(query=q[None], key=k[None], value=v[None])
-
-    def call(self, is_self: bool | None, has_heads: bool) -> AttentionCall:
-        """Three axes are `[H, T, d]` if `has_heads`. `is_self` is None where it is not known."""
-        leading = np.broadcast_shapes(self.query.shape[:-3], self.key.shape[:-3])
-        one_head = max(self.query.ndim, self.key.ndim) == 3 and not (has_heads or self.enable_gqa)
-
-        def batched(x: Tensor) -> Tensor:
-            """`[B, H, T, d]`, or the like for a mask."""
-            if x.ndim == 3 and one_head:
-                return x[:, None]
-            x = x[(None,) * (4 - x.ndim)]
-            return x.expand(*leading, -1, -1, -1).flatten(0, -4) if len(leading) > 1 else x
-
-        q, k, mask = batched(self.query), batched(self.key), self.attn_mask
-        q = q.expand(-1, max(q.shape[1], k.shape[1]), -1, -1)
-        first = _first_of_causal_bias(mask)
-        ordered = by_order(q, k, self.is_causal or first is not None, first or 0)
-        if mask is None or first is not None:
-            return AttentionCall(q, k, ordered, self.scale)
-        masked, mods = with_matrix(q, k, ordered, batched(mask))
-        call = AttentionCall(q, k, masked, self.scale, mods)
-        # With more keys than queries, only a row for each query can show which are its own.
-        aligned = q.shape[2] == k.shape[2] or mask.shape[-2:-1] == q.shape[2:3]
-        return call if is_self is False else without_padding(call, bool(is_self) and aligned)
+_QKV = "query", "key", "value"
+ORDER = {  # of the positional arguments
+    "scaled_dot_product_attention": (*_QKV, "attn_mask", "dropout_p", "is_causal"),
+    "multi_head_attention_forward": (*inspect.signature(multi_head_attention_forward).parameters,),
+    "qknorm's layer": (*_QKV, "queries", "keys"),
+}
 
 
-def _first_of_causal_bias(mask: Any) -> int | None:
-    """`causal_lower_right` and its twin make a tensor that holds no values."""
-    bias = sys.modules.get("torch.nn.attention.bias")
-    if bias is None or not isinstance(mask, bias.CausalBias):
-        return None
-    is_lower = mask.variant == bias.CausalVariant.LOWER_RIGHT
-    return mask.seq_len_kv - mask.seq_len_q if is_lower else 0
+def sequences(given: Given) -> Iterator[Given]:
+    """The call, or one for each sequence of nested tensors, unless it is empty."""
+    parts = [given]
+    if given["query"].is_nested:
+        rows = zip(*(given[name].detach().unbind() for name in _QKV), strict=True)
+        parts = [given | {name: x[None] for name, x in zip(_QKV, row, strict=True)} for row in rows]
+    return (part for part in parts if part["query"].numel() and part["value"].numel())
 
 
-class _Run(NamedTuple):
-    """Linear layers in a row that have one input."""
+def sdpa_call(given: Given) -> AttentionCall:
+    q, k, matrix = given["query"], given["key"], given.get("attn_mask")
+    leading = np.broadcast_shapes(q.shape[:-3], k.shape[:-3])
+    one_head = max(q.ndim, k.ndim) == 3 and not (given["has_heads"] or given.get("enable_gqa"))
 
-    input: Callable[[], Tensor | None] = lambda: None  # a weak reference
-    layers: int = 0
-    width: int = 0
-    numel: int = 0
+    def batched(x: Tensor) -> Tensor:
+        """`[B, H, T, d]`, or the like for a mask."""
+        if x.ndim == 3 and one_head:
+            return x[:, None]
+        x = x[(None,) * (4 - x.ndim)]
+        return x.expand(*leading, -1, -1, -1).flatten(0, -4) if len(leading) > 1 else x
 
-
-class Projections:
-    """The latest run of linear layers. In self-attention it makes q, k and v."""
-
-    def __init__(self) -> None:
-        self._run = self._before = _Run()
-        self._bottleneck: weakref.ref[Tensor] | None = None
-
-    def after_linear(self, x: Tensor, output: Tensor) -> None:
-        if self._bottleneck is not None and self._bottleneck() is x:
-            self._run, self._bottleneck = self._before, None  # a low-rank adapter's two halves
-            return
-        self._before = self._run
-        run = self._run if self._run.input() is x else _Run(weakref.ref(x))
-        width, numel = output.size(-1), output.numel()
-        self._run = _Run(run.input, run.layers + 1, run.width + width, run.numel + numel)
-        self._bottleneck = weakref.ref(output) if width < x.size(-1) else None
-
-    def made(self, *qkv: Tensor) -> bool:
-        """By three layers, or by fewer that give enough for all three."""
-        width = sum(x.size(-1) * (x.size(-3) if x.ndim > 3 else 1) for x in qkv)
-        # With three axes the heads may hide in the batch, where the width misses them.
-        numel = sum(x.numel() // max(1, x.size(-2)) for x in qkv) * qkv[0].size(-2)
-        return self._run.layers >= 3 or (self._run.width >= width and self._run.numel >= numel)
+    q, k, scale = batched(q), batched(k), given.get("scale")
+    q = q.expand(-1, max(q.shape[1], k.shape[1]), -1, -1)
+    mask = by_order(q, k, given.get("is_causal", False))
+    if isinstance(bias := given.get("attn_mask"), loaded("torch.nn.attention.bias", "CausalBias")):
+        first = bias.seq_len_kv - bias.seq_len_q if bias.variant.name == "LOWER_RIGHT" else 0
+        mask, matrix = by_order(q, k, True, first), None  # such a tensor holds no values
+    if matrix is None:
+        return AttentionCall(q, k, mask, scale)
+    mask, mods = with_matrix(q, k, mask, batched(matrix))
+    call, first = AttentionCall(q, k, mask, scale, mods), given.get("first")
+    # With more keys than queries, only a row for each query can show which are its own.
+    aligned = first is not None or q.shape[2] in (k.shape[2], *matrix.shape[-2:-1])
+    return call if given["is_cross"] else without_padding(call, given["is_self"] and aligned, first)
 
 
-def multi_head_call(given: dict[str, Any]) -> AttentionCall:
-    """`multi_head_attention_forward` projects q and k inside itself, so that is done again here."""
-    query, key, heads = given["query"], given["key"], given["num_heads"]
-    if given["use_separate_proj_weight"]:
-        weights = given["q_proj_weight"], given["k_proj_weight"]
-    else:
-        weights = given["in_proj_weight"].chunk(3)
-    biases = (None, None) if given["in_proj_bias"] is None else given["in_proj_bias"].chunk(3)
+def core_call(given: Given) -> AttentionCall:
+    config, q, k = given["layer"].config, *(given[name].transpose(1, 2) for name in _QKV[:2])
 
-    def projected(x: Tensor, side: int) -> Tensor:
-        x = x if x.ndim == 3 else x[:, None]  # [T, B, E]
-        # Detached, or autocast would keep a copy without a gradient for the model's next use.
-        return linear(x, weights[side].detach(), biases[side])
+    def seen(rows: slice, keys: Keys) -> Tensor:
+        some = Tokens(*(x[:, rows] for x in given["queries"]))
+        near = Tokens(*(x[:, keys] for x in given["keys"]))
+        real = (some.order[:, :, None] == near.order[:, None]).any(-1, keepdim=True)
+        return (visible(some, near, config.window) & real)[:, None]
 
-    q, k = projected(query, 0), projected(key, 1)
-    batch = q.shape[1]
-    if given["bias_k"] is not None:
-        k = torch.cat([k, given["bias_k"].expand(1, batch, -1)])
-    q, k = (x.unflatten(-1, (heads, -1)).permute(1, 2, 0, 3) for x in (q, k))
-    if given["static_k"] is not None:
-        k = given["static_k"].unflatten(0, (batch, heads))
-    if given["add_zero_attn"]:
-        k = pad(k, (0, 0, 0, 1))
+    in_order = q.shape[2] == k.shape[2]  # a cache may be a ring
+    window = config.window if in_order else None, None
+    mask = Mask(seen, by_order(q, k, in_order, window=window).reach)
+    return AttentionCall(q, k, mask, 1.0, capped(config.soft_cap))
 
-    # Here true hides a key. No mask covers the keys that the layer appends.
-    matrices = []
-    if (x := given["attn_mask"]) is not None:
-        matrices.append(x.unflatten(0, q.shape[:2]) if x.ndim == 3 else x)
-    if (x := given["key_padding_mask"]) is not None:
-        matrices.append(x[..., None, None, :])
-    mask, mods = by_order(q, k, causal=False), tuple[ScoreMod, ...]()
-    for x in matrices:
-        x = pad(x, (0, k.shape[2] - x.shape[-1]))
-        mask, bias = with_matrix(q, k, mask, ~x if x.dtype == torch.bool else x)
-        mods += bias
-    call, is_self = AttentionCall(q, k, mask, mods=mods), query.is_set_to(key)
-    return without_padding(call, is_self, 0 if is_self else None) if matrices else call
+
+def multi_head_call(given: Given) -> AttentionCall:
+    """It projects q and k inside itself, so its code runs again, to show what SDPA would get."""
+    is_self = given["query"].is_set_to(given["key"])
+    inner = {"is_self": is_self, "is_cross": False, "has_heads": True}
+    inner |= {"first": 0} if is_self else {}
+
+    def attend(*args: Any) -> Tensor:
+        inner.update(zip(ORDER["scaled_dot_product_attention"], args, strict=False))
+        return args[0]
+
+    own: Any = multi_head_attention_forward
+    replaced = {"scaled_dot_product_attention": attend, "has_torch_function": lambda _: False}
+    # Detached, or autocast would keep a copy without a gradient for the model's next use.
+    arguments = tree_map_only(Tensor, Tensor.detach, {x: given[x] for x in ORDER[own.__name__]})
+    arguments |= {"need_weights": False, "is_causal": False}  # which is a hint beside a mask
+    FunctionType(own.__code__, own.__globals__ | replaced)(**arguments)
+    return sdpa_call(inner)

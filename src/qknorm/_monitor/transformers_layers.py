@@ -1,42 +1,24 @@
 """Watching transformers' layers, where they hand q, k and the mask to an attention function."""
 
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .call import AttentionCall, Mask, ScoreMod
+from ..torch._observe import announce
+from .call import AttentionCall, Given, Mask, ScoreMod, biased, by_order, capped, with_matrix
 from .flex_attention import by_block_mask
-from .masks import biased, by_order, capped, with_matrix
-from .observer import Observer
-from .padding import is_cross_attention, without_padding
-from .shared import Shared, wrapped
+from .intercept import Shared, loaded, unwatched, wrapped
+from .padding import without_padding
 
 _POSITIONAL = ("query", "key", "value", "attention_mask")
 _CHOOSES_KEYS = ("block_table", "k_cache", "indices", "block_indices")  # paged or sparse attention
-
-
-def is_model(module: nn.Module) -> bool:
-    loaded = sys.modules.get("transformers.modeling_utils")
-    return loaded is not None and isinstance(module, loaded.PreTrainedModel)
-
-
-def watching(observer: Observer) -> AbstractContextManager[None]:
-    """Eager attention is seen here alone. transformers 4 has no such place."""
-    return _LOOK_UP.used_by(observer) if hasattr(_registry(), "get_interface") else nullcontext()
-
-
-def _registry() -> Any:
-    return getattr(sys.modules.get("transformers.modeling_utils"), "AttentionInterface", None)
+_REGISTRY = "transformers.modeling_utils", "AttentionInterface"
 
 
 def _watched_look_up(look_up: Callable[..., Any]) -> Callable[..., Any]:
-    """No hook reaches the final q and k, so the registry's look-up is wrapped."""
-
     def get_interface(registry: Any, kernel: str | None, *rest: Any, **more: Any) -> Any:
         attend = look_up(registry, kernel, *rest, **more)
         return attend if torch.compiler.is_compiling() else _watched(attend, kernel or "eager")
@@ -44,40 +26,34 @@ def _watched_look_up(look_up: Callable[..., Any]) -> Callable[..., Any]:
     return get_interface
 
 
-_LOOK_UP = Shared(lambda: wrapped("get_interface", _watched_look_up, _registry()))
+# No hook reaches the final q and k. transformers 4 lacks this look-up, so its eager code is unseen.
+LOOK_UP = Shared(lambda: wrapped("get_interface", _watched_look_up, loaded(*_REGISTRY)))
 
 
 def _watched(attend: Callable[..., Any], kernel: str) -> Callable[..., Any]:
     def watched(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-        observers = [x for x in _LOOK_UP.users.copy() if x.is_active() and module in x.names]
-        if not observers or not _can_read(kernel, given):
-            for observer in observers:  # unless it goes on to a function that is seen
-                observer.leave_out(module, f"the mask of {kernel!r} attention cannot be read")
+        given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs | {"layer": module}
+        if not _can_read(kernel, given):
+            announce("", given | {"unreadable": f"the mask of {kernel!r} attention cannot be read"})
             return attend(module, *args, **kwargs)
-        with ExitStack() as stack:
-            for observer in observers:
-                stack.enter_context(observer.paused())
+        with unwatched():
             result = attend(module, *args, **kwargs)
-        variables = sys._getframe(1).f_locals.values()
-        for observer in observers:
-            call = partial(_call, kernel, module, observer.names[module], given, variables)
-            observer.measure(module, call, given["query"], given["value"])
+        announce("transformers' layer", given | {"kernel": kernel, "frame": sys._getframe(1)})
         return result
 
     return watched
 
 
-def _can_read(kernel: str, given: dict[str, Any]) -> bool:
+def _can_read(kernel: str, given: Given) -> bool:
     known = kernel in ("eager", "sdpa", "flex_attention") or "flash" in kernel
     has_heads = all(getattr(given.get(x), "ndim", 0) == 4 for x in _POSITIONAL[:3])
     return known and has_heads and all(given.get(x) is None for x in _CHOOSES_KEYS)
 
 
-def _tokens_in_cache(module: nn.Module, variables: Iterable[Any]) -> int | Tensor:
+def _tokens_in_cache(module: nn.Module, variables: Given) -> int | Tensor:
     """The queries' own included. A layer has its cache, but does not hand it on."""
-    cls = sys.modules["transformers.cache_utils"].Cache
-    cache = next((x for x in variables if isinstance(x, cls)), None)
+    cls = loaded("transformers.cache_utils", "Cache")
+    cache = next((x for x in variables.values() if isinstance(x, cls)), None)
     if not isinstance(index := getattr(module, "layer_idx", None), int):
         return 0
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", [])[: index + 1]
@@ -86,9 +62,8 @@ def _tokens_in_cache(module: nn.Module, variables: Iterable[Any]) -> int | Tenso
     return storing[-1].get_seq_length() if storing else 0
 
 
-def _call(
-    kernel: str, module: nn.Module, name: str, given: dict[str, Any], variables: Iterable[Any]
-) -> AttentionCall:
+def call(given: Given) -> AttentionCall:
+    module, kernel = given["layer"], given["kernel"]
     q, k, matrix = given["query"], given["key"], given.get("attention_mask")
     causal = given.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
@@ -104,16 +79,17 @@ def _call(
     mods = capped(given.get("softcap")) + mods + biased(q, k, given.get("position_bias"))
     sinks = given.get("s_aux", given.get("sinks"))
     call = AttentionCall(q, k, mask, given.get("scaling"), mods, sinks)
-    if matrix is None or is_cross_attention(name, module):
+    if matrix is None or given["is_cross"]:
         return call
-    tokens, slots, cached = q.shape[2], k.shape[2], _tokens_in_cache(module, variables)
+    tokens, slots = q.shape[2], k.shape[2]
+    cached = _tokens_in_cache(module, given["frame"].f_locals)
     if isinstance(cached, Tensor):  # a static cache counts on the device
         return without_padding(call, True, cached.clamp(tokens, slots) - tokens)
     first = min(cached, slots) - tokens
     return without_padding(call, cached > 0 or tokens == slots, first if first >= 0 else None)
 
 
-def _flash(q: Tensor, k: Tensor, real: Tensor | None, causal: bool, given: dict[str, Any]) -> Mask:
+def _flash(q: Tensor, k: Tensor, real: Tensor | None, causal: bool, given: Given) -> Mask:
     """FlashAttention gets no matrix: at most `[B, S]` of padding, or the starts of sequences."""
     tokens, slots, window = q.shape[2], k.shape[2], given.get("sliding_window")
     if not isinstance(window, (tuple, list)):  # a number counts the query's own key
@@ -124,12 +100,12 @@ def _flash(q: Tensor, k: Tensor, real: Tensor | None, causal: bool, given: dict[
         shown = nn.functional.pad(real.bool(), (0, slots - filled))[:, None, None]
         return ordered.where(lambda _, keys: shown[..., keys])
     starts, positions = given.get("cu_seq_lens_q"), given.get("position_ids")
-    if tokens == slots and starts is not None:
+    if tokens != slots:
+        return ordered
+    if starts is not None:
         flat = torch.arange(len(q) * tokens, device=q.device)
         segment = torch.bucketize(flat, starts.to(flat), right=True).view(len(q), 1, tokens)
-    elif (
-        tokens == slots and positions is not None and positions.shape == (1, tokens) and len(q) == 1
-    ):
+    elif positions is not None and positions.shape == (1, tokens) and len(q) == 1:
         segment = (positions == positions.min()).cumsum(1)[:, None]  # packed in one row
     else:
         return ordered

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from .modules import callers, running_module
-from .observer import Observer
 
 _REASON = "it makes no attention call that can be seen: add a call of qknorm.torch.observe"
 _ATTENTION_CLASS = re.compile(r"(attention|attn)(\d+d?)?$", re.IGNORECASE)
@@ -32,21 +31,23 @@ def named_as_attention(cls: type) -> bool:
 class Unseen:
     """A module has attention if its name says so, or if it runs product, softmax, product."""
 
-    def __init__(self, observer: Observer) -> None:
-        self._observer = observer
-        self._named: dict[nn.Module, None] = {}  # in the order that they ran
+    def __init__(self) -> None:
+        self.seen: set[nn.Module] = set()
+        self.named: dict[nn.Module, None] = {}  # as attention, in the order that they ran
+        self.norms: dict[nn.Module, None] = {}  # attention follows each `QKNorm`
+        self._left_out: dict[Any, str] = {}
         self._multiplied: nn.Module | None = None
         self._weighted: nn.Module | None = None
 
-    def before_named(self, module: nn.Module, _: object) -> None:
-        if self._observer.is_active():
-            self._named[module] = None
+    def leave_out(self, module: nn.Module | None, reason: str = _REASON) -> None:
+        """It counts only if the module's attention is not seen in another way."""
+        self._left_out.setdefault(module, reason)
 
     def check_script(self, module: nn.Module) -> None:
         with suppress(AttributeError, RuntimeError):  # a container has no code
             name, code = str(module.original_name), str(module.code)
             if _ATTENTION_CLASS.search(name) or _KERNELS.search(code):
-                self._observer.leave_out(module, "it runs as TorchScript")
+                self.leave_out(module, "it runs as TorchScript")
 
     def after_operation(self, name: str, args: tuple[Any, ...]) -> None:
         if name == "softmax" and args and isinstance(args[0], Tensor) and args[0].ndim >= 3:
@@ -55,27 +56,19 @@ class Unseen:
         elif name in _PRODUCTS:
             module = running_module()
             if module is self._weighted:
-                self._flag(module)
+                self.leave_out(module)
             is_projection = any(isinstance(x, nn.Parameter) for x in args)
             self._multiplied, self._weighted = None if is_projection else module, None
         elif "attention" in name or "attn" in name:  # a kernel's own operator
-            self._flag(running_module())
+            self.leave_out(running_module())
 
-    def _flag(self, module: nn.Module | None) -> None:
-        if module is not None and module in self._observer.names:
-            self._observer.leave_out(module, _REASON)
-
-    def reasons(self, norms: Iterable[nn.Module]) -> dict[str, str]:
-        """By name. A module that is only named as attention is answered for by those inside it."""
-        observer = self._observer
-        answered = {child for module in observer.seen for child in module.children()}
-        for norm in norms:  # attention follows each `QKNorm`
-            if norm not in answered:
-                self._flag(norm)
-        accounted = observer.seen | observer.left_out.keys()
-        for module in self._named:
-            inside = (m for m in module.modules() if m is not module)
-            if not any(m in accounted or m in self._named for m in inside):
-                observer.leave_out(module, _REASON)
-        left_out = observer.left_out.items()
-        return {observer.names[m]: reason for m, reason in left_out if m not in observer.seen}
+    def reasons(self) -> Iterator[tuple[nn.Module, str]]:
+        """A module that is only named as attention is answered for by those inside it."""
+        answered = {child for module in self.seen for child in module.children()}
+        for norm in (norm for norm in self.norms if norm not in answered):
+            self.leave_out(norm)
+        accounted = self.seen | self._left_out.keys() | self.named.keys()
+        for module in self.named:
+            if accounted.isdisjoint(m for m in module.modules() if m is not module):
+                self.leave_out(module)
+        return ((module, why) for module, why in self._left_out.items() if module not in self.seen)

@@ -1,5 +1,6 @@
 """Telling an open monitor of attention that it cannot see."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +9,18 @@ from torch import Tensor
 
 from .._util.values import flag, number, type_name
 
-listeners: list[Callable[[str, dict[str, Any]], None]] = []
-"""One for each pass that is being measured. It gets a function's name, and its arguments."""
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        # One for each pass that is being measured. It gets a function's name, and its arguments.
+        self.listeners: list[Callable[[str, dict[str, Any]], None]] = []
+
+
+this_thread = _Thread()
 
 
 def announce(function: str, arguments: dict[str, Any]) -> None:
-    for listener in listeners.copy():  # other threads add and remove theirs
+    for listener in this_thread.listeners:
         listener(function, arguments)
 
 

@@ -51,6 +51,11 @@ PATHS = {
     "push_saved_tensor_hooks": "torch._C:_autograd._push_saved_tensors_default_hooks",
     "current_graph_task_id": "torch._C:_current_graph_task_id",
     "BackendCompilerFailed": "torch._dynamo.exc:BackendCompilerFailed",
+    "CompileError": "torch._dynamo.exc:TorchDynamoException",
+    "Compiler": "torch._dynamo.eval_frame:OptimizeContext",
+    "skip_code": "torch._dynamo.eval_frame:skip_code",
+    "without_recompile_limit": "torch._dynamo.utils:disable_cache_limit",
+    "IndexingUnderVmap": "torch._dynamo._trace_wrapped_higher_order_op:TransformGetItemToIndex",
     "assert_on_device": "torch:_assert_async",
     "is_mkldnn_bf16_supported": "torch:ops.mkldnn._is_mkldnn_bf16_supported",
 }
@@ -197,6 +202,19 @@ def is_compiled_in_place(module: nn.Module) -> bool:
 
 def has_compiled_forward(module: nn.Module) -> bool:
     return hasattr(module.__dict__.get("forward"), "_torchdynamo_orig_callable")
+
+
+def is_inductor(compiler: Any) -> bool:
+    return compiler.compiler_config is not None
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [each.name for each in getattr(operator, "default", operator)._schema.arguments]
+
+
+def is_under_join(ddp: Any) -> bool:
+    """It stays true once `join()` has ended."""
+    return ddp._join_config.enable
 
 
 def run_while_compiling(function: _Function) -> _Function:

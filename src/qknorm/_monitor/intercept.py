@@ -1,13 +1,17 @@
-"""Changes to the whole process, which passes in several threads need at overlapping times."""
+"""Stepping between a model and its libraries, and stepping aside again."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+from .._frontends.torch.private import current_function_mode, pop_mode
+from ..torch._observe import this_thread
+
 
 class Shared:
-    """Its first user enters `make()`, and the last to leave exits it."""
+    """A change to the whole process. Its first user enters `make()`, and its last exits it."""
 
     def __init__(self, make: Callable[[], AbstractContextManager[object]]) -> None:
         self.users: list[Any] = []
@@ -30,9 +34,23 @@ class Shared:
 
 @contextmanager
 def wrapped(name: str, wrap: Callable[[Any], Any], *owners: object) -> Iterator[None]:
-    """Each owner's attribute is replaced by `wrap(attribute)` for a while."""
+    """Each owner that has the attribute gets `wrap(attribute)` in its place for a while."""
     with ExitStack() as restore:
-        for owner in owners:
+        for owner in (each for each in owners if hasattr(each, name)):
             restore.callback(setattr, owner, name, old := getattr(owner, name))
             setattr(owner, name, wrap(old))
+        yield
+
+
+def loaded(module: str, name: str) -> Any:
+    """Unless the user has imported the module, it is `()`, of which nothing is an instance."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """A mode costs microseconds for each operation, and keeps some layers off their fused path."""
+    with wrapped("listeners", lambda _: [], this_thread), ExitStack() as stack:
+        while hasattr(current_function_mode(), "hear"):
+            stack.enter_context(pop_mode())
         yield
