@@ -1,6 +1,5 @@
 """The benchmarks' runner, table and command. No test here depends on how long anything takes."""
 
-import contextlib
 import importlib
 import json
 import sys
@@ -15,7 +14,7 @@ from qknorm._cli import main
 from qknorm._frontends.torch import devices
 from qknorm._kernels.cpu import kernel
 from qknorm._tools import timing
-from qknorm._tools.bench import models, monitor_cost, openvino_peer, ours, runner, suites
+from qknorm._tools.bench import graph_peers, models, ours, runner, suites
 from qknorm._tools.bench.case import Case, Contender, Unavailable
 from qknorm._tools.bench.forms import FORMS, HEAD_SIZES
 from qknorm._tools.bench.inputs import Inputs
@@ -73,7 +72,7 @@ def test_the_bounds_of_each_suite():
         "memory": "< 2",
         "norms": "",
         "host": "<= 1.5",
-        "monitor": ", ".join(["< 1"] * 6),
+        "monitor": "< 1",
         "gemma": ">= 1.1, >= 0.25, >= 1.1, >= 0.25, >= 1.15, >= 0.25" + ", >= 1, >= 0" * 3,
         "flux": ">= 8, >= 0.2, >= 1",
         "wan": ">= 8, >= 0.2, >= 1",
@@ -100,7 +99,7 @@ def test_every_contender_computes_each_form(model):
     report = report_of(Benchmark("", [case], ONCE, suites.COPY, (), suites.CPU_PEERS))
     wanted = {"qknorm", "plain PyTorch compiled", "ONNX Runtime", "OpenVINO"}
     assert wanted <= report["rows"][0]["seconds"].keys() and not report["skipped"]
-    (contender,) = openvino_peer.openvino(Inputs(case))
+    (contender,) = graph_peers.openvino(Inputs(case))
     graph = contender.run.func.__self__.get_compiled_model().get_runtime_model()
     nodes = {node.get_rt_info()["layerType"].astype(str) for node in graph.get_ops()}
     assert nodes & {"RMS", "MVN"} and ("RoPE" in nodes) == bool(case.form.rope)
@@ -111,7 +110,7 @@ def test_openvino_is_kept_from_its_telemetry(tmp_path, monkeypatch):
     package.mkdir()
     (package / "backend.py").write_text("backend_ga4 = None")
     (package / "__init__.py").write_text("from unittest.mock import Mock\nTelemetry = Mock()")
-    openvino_peer.import_without_telemetry()
+    graph_peers.import_without_telemetry()
     monkeypatch.syspath_prepend(tmp_path)
 
     def events_on_import(load):
@@ -123,7 +122,7 @@ def test_openvino_is_kept_from_its_telemetry(tmp_path, monkeypatch):
             load()
             return importlib.import_module("openvino_telemetry").Telemetry().send_event.call_count
 
-    assert events_on_import(openvino_peer.import_without_telemetry) == 0
+    assert events_on_import(graph_peers.import_without_telemetry) == 0
     assert events_on_import(lambda: importlib.import_module("openvino")) > 0
 
 
@@ -187,29 +186,27 @@ def test_every_instruction_set_is_held_to_the_bound_of_the_sweep():
 
 
 def test_the_monitors_cost_counts_one_measured_step_in_a_hundred():
-    case = suites.SUITES["monitor"][0].cases[0]
-    names = [contender.name for contender in monitor_cost.contenders(case)]
+    names = [contender.name for contender in models.monitored(suites.SUITES["monitor"][0].cases[0])]
     row = {"ratios": dict(zip(names, (1, 1.5, 0.005), strict=True))}
-    assert monitor_cost.percent(row) == pytest.approx(0.995)
+    assert verdicts("monitor", [row]) == [(pytest.approx(0.995), True)]
 
 
 @pytest.mark.parametrize(
-    "model", ["gpt", "study", pytest.param("compiled-gpt", marks=pytest.mark.exhaustive)]
+    ("index", "steps"), [(0, 1), pytest.param(1, 1, marks=pytest.mark.exhaustive), (2, 1), (4, 8)]
 )
-def test_the_monitor_measures_only_the_steps_that_are_called_so(model, monkeypatch):
-    opened = []
+def test_the_monitor_measures_only_the_steps_that_are_called_so(index, steps, monkeypatch):
+    made, (benchmark,) = [], suites.SUITES["monitor"]
 
-    @contextlib.contextmanager
-    def monitor(*arguments, real=monitor_cost.monitor, **options):
-        with real(*arguments, **options) as watcher:
-            yield watcher
-        opened.append(len(watcher.records))
+    def monitor(*arguments, real=models.monitor, **options):
+        made.append(real(*arguments, **options))
+        return made[-1]
 
-    monkeypatch.setattr(monitor_cost, "monitor", monitor)
-    (benchmark,) = (b for b in suites.SUITES["monitor"] if b.cases[0].model == model)
-    case = replace(benchmark.cases[0], tokens=64)
-    report = report_of(benchmark._replace(cases=[case], method=benchmark.method._replace(rounds=1)))
-    assert opened == [1, 0] * 2 and len(report["targets"]) == 1
+    monkeypatch.setattr(models, "monitor", monitor)
+    loader = "transformers.AutoModelForCausalLM.from_pretrained"
+    monkeypatch.setattr(loader, lambda *_, **__: models.build("gemma3-270m"))
+    report = report_of(benchmark._replace(cases=[benchmark.cases[index]]))
+    assert sorted(len(each.records) for each in made) == [0, steps, steps]  # the warm-up counts
+    assert len(report["targets"]) == 1
 
 
 def spoiled(spoil, mode):

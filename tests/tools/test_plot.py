@@ -8,11 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from qknorm._cli import main
 from qknorm._monitor import log
-from qknorm._tools.bench.gpt import GPT
 from qknorm._tools.plot import figures
 from qknorm._tools.plot.history import History
 
@@ -155,7 +153,7 @@ BAD = {
     "line 1 is not valid JSON": b"step,loss\n0,2.5\n",
     "it is not UTF-8": gzip.compress(GROWING),
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
-    "line 1 has the format None": b'{"loss": 1}\n',
+    "line 1 has format None": b'{"loss": 1}\n',
     "line 1 holds a list": b"[1]\n",
     "line 1 has version 2": GROWING.replace(b'"version": 1', b'"version": 2'),
     "line 2 has the step '10'": GROWING.replace(b'"step": 10', b'"step": "10"'),
@@ -190,9 +188,3 @@ def test_in_the_example_logits_grow_only_without_the_norm(example, tmp_path, mon
     # Five of Adam's steps take 1 + γ to about 1.5 at most, and the scale times d is 4.
     assert without[0] < 4 and without[1] > 4 * 1.5**2 > normed[1]
     assert main(["plot", *logs]) == 0
-
-
-def test_the_benchmark_times_the_examples_gpt(example):
-    theirs, ours, ids = example["GPT"](qk_norm=False), GPT(), torch.randint(256, (1, 64))
-    ours.load_state_dict(dict(zip(ours.state_dict(), theirs.state_dict().values(), strict=True)))
-    torch.testing.assert_close(ours(ids), theirs(ids))

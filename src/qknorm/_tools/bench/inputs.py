@@ -156,7 +156,7 @@ class Inputs:
             parts = {"train": slice(None), "backward": slice(n, None)}
             expected = self._expected[parts.get(contender.mode, slice(n))]
         else:
-            found = [y[:, last] for y in found[:n]]
+            found = [y.reshape(x.shape)[:, last] for x, y in zip(self.xs, found, strict=False)]
             expected = self.formula(*(x[:, last].float() for x in self.xs), *self.weights)
         for got, wanted in zip(map(torch.as_tensor, found), expected, strict=True):
             difference = got.detach().to(wanted).reshape(wanted.shape) - wanted

@@ -1,6 +1,7 @@
-"""A whole language model, and one block each of Flux, Wan and a ViT, unpatched and patched."""
+"""Language models, and a block each of Flux, Wan and a ViT: as they are, patched or monitored."""
 
 import copy
+import timeit
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache, partial
@@ -13,14 +14,18 @@ import torch
 from torch import Tensor, nn
 
 from ..._frontends.torch import private
+from ..._monitor import monitor
 from ..._patch import patch
 from ..._spec.presets import preset
+from ..study.recipe import Recipe
+from ..study.training import ByteModel
 from ..timing import one_call
 from .case import Case, Contender, Unavailable
 from .forms import FORMS
 
 VOCABULARY = 262_144  # Gemma 3's
-_DECODE_STEPS, _STAGE_CALLS = 8, 5  # in one run
+HOOKS = "qknorm, hooks alone"
+_DECODE_STEPS, _STAGE_CALLS, _IDLE_STEPS = 8, 5, 200  # in one run
 _ATTENTION = "torch.nn.functional.scaled_dot_product_attention"
 
 
@@ -97,48 +102,66 @@ def saved_bytes(model: nn.Module, run: Callable[[Any], object]) -> dict[str, flo
     return {"saved_bytes": sum(s.nbytes() for at, s in storages.items() if at not in weights)}
 
 
-def cache_argument(model: Any) -> str:
-    return "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
-
-
 def language_model(case: Case, build: Callable[[str], Any] = build) -> Iterator[Contender]:
-    """The op "layers" leaves out the embedding and the output layer. Decoding follows `tokens`."""
-    if (mode := case.modes[0]) == "train":
+    if "train" in case.modes:
         _need_fast_products(case)
-    own = (models := twins(case, build))["unpatched"]
+    return _steps(case, twins(case, build))
+
+
+def _steps(case: Case, models: dict[str, Any]) -> Iterator[Contender]:
+    """The op "layers" leaves out the embedding and the output layer. Decoding follows `tokens`."""
+    (mode,), (own, *_), is_whole = case.modes, models.values(), case.op == "whole"
     ids = torch.randint(own.config.vocab_size, (case.batch, case.tokens), device=case.device)
     optimizer = torch.optim.AdamW(own.parameters(), lr=1e-5, fused=True)
 
-    def read(model: Any, ids: Tensor, **options: Any) -> Any:
-        if case.op == "whole":
-            return model(ids, use_cache=True, logits_to_keep=1, **options)
-        return model.model(ids, use_cache=True, **options)
-
-    def decode(model: Any, **cache: Any) -> list[Any]:
-        return [read(model, ids[:, :1], **cache) for _ in range(_DECODE_STEPS)]
-
     def loss(model: Any) -> Tensor:
-        if case.op == "whole":
+        if is_whole:
             return model(ids, labels=ids, use_cache=False).loss
         x = model.get_input_embeddings()(ids).detach()
         return model.model(inputs_embeds=x, use_cache=False).last_hidden_state.mean()
 
-    def train(model: Any) -> None:
-        loss(model).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    def decode(read: Any, **cache: Any) -> list[Any]:
+        return [read(ids[:, :1], use_cache=True, **cache) for _ in range(_DECODE_STEPS)]
 
     for name, model in models.items():
+        read = partial(model, logits_to_keep=1) if is_whole else model.model
         if mode == "train":
-            figures = saved_bytes(model, loss)
-            yield Contender(name, mode, partial(train, model), None, figures=figures)
+            run = partial(_train, partial(loss, model), optimizer)
+            yield Contender(name, mode, run, None, figures=saved_bytes(model, loss))
         elif mode == "decode":
-            with torch.no_grad():
-                cache = {(key := cache_argument(model)): read(model, ids)[key]}
-            run = partial(decode, model, **cache)
-            yield Contender(name, mode, run, None, calls=_DECODE_STEPS)
+            key = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+            cache = {key: torch.no_grad()(read)(ids, use_cache=True)[key]}
+            yield Contender(name, mode, partial(decode, read, **cache), None, calls=_DECODE_STEPS)
         else:
-            yield Contender(name, mode, partial(read, model, ids), None)
+            yield Contender(name, mode, partial(read, ids, use_cache=True), None)
+
+
+def _train(loss: Callable[[], Tensor], optimizer: torch.optim.Optimizer) -> None:
+    loss().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def monitored(case: Case) -> Iterator[Contender]:
+    """Two runs of 100 steps differ by more than the cost, so each kind of step is timed alone."""
+    if case.model == "smollm2":
+        load = import_module("transformers").AutoModelForCausalLM.from_pretrained
+        model: Any = load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
+        (plain,) = _steps(case, {"plain": model})
+    else:
+        model, ids = (
+            ByteModel(Recipe(), "qk-norm", 0),
+            torch.randint(256, (case.batch, case.tokens)),
+        )
+        model = torch.compile(model) if case.model == "compiled-study" else model
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        plain = Contender("plain", "train", partial(_train, partial(model, ids), optimizer), None)
+    yield plain._replace(figures={})
+    yield plain._replace(name="measured", setting=partial(monitor, model), figures={})
+    idle = nn.Identity()  # its steps are not measured, and cost nothing but the monitor's hooks
+    (between := monitor(idle, every=10**9)).step = 1
+    run = partial(timeit.timeit, partial(idle, None), number=_IDLE_STEPS)
+    yield Contender(HOOKS, plain.mode, run, None, lambda: between, _IDLE_STEPS)
 
 
 def block_inputs(case: Case) -> tuple[list[Tensor], dict[str, Any]]:

@@ -30,7 +30,6 @@ class Method(NamedTuple):
     together: bool = False
     prepare: Callable[[Case], Any] = Inputs  # what the sources take
     context: Callable[[], AbstractContextManager[object]] = nullcontext
-    rounds: int = 1  # for each that was asked for
 
 
 class Benchmark(NamedTuple):
@@ -124,7 +123,6 @@ def _timed(benchmark: Benchmark, cases: dict[Case, list[Contender]], rounds: int
     method = benchmark.method
     every = {(case, i): c for case in cases for i, c in enumerate(cases[case])}
     runs, setting = {key: c.run for key, c in every.items()}, lambda key: _setting(every[key])
-    rounds *= method.rounds
     samples = timing.in_rounds(runs, rounds, setting, method.clock, one_pool=method.together)
     for case, mode in ((each, name) for each in cases for name in each.modes):
         baseline, subject, *_ = dict.fromkeys(c.name for c in cases[case] if c.mode == mode)

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from .. import timing
-from . import gpu, jax_peers, memory, models, monitor_cost, ours, tiles, torch_peers
+from . import gpu, jax_peers, memory, models, ours, tiles, torch_peers
 from .case import Case
 from .forms import HEAD_SIZES, NORMS, OTHERS
-from .onnx_peer import onnx_runtime
-from .openvino_peer import openvino
+from .graph_peers import onnx_runtime, openvino
 from .report import OURS, Target, memory_spared, over_baseline, over_peers, speed_up
 from .runner import Benchmark, Method
 
@@ -46,7 +45,10 @@ faster = partial(Target, "speed-up over the baseline", speed_up, ">=")
 ahead = partial(Target, "speed-up over the fastest peer", over_peers, ">=")
 leaner = partial(Target, "share of saved memory spared", memory_spared, ">=")
 EXTRA = Target("MB beyond inputs and outputs", lambda row: row["extra_bytes"][OURS] / 1e6, "<", 2)
-PERCENT = Target("percent of the run's time", monitor_cost.percent, "<", 1)
+PERCENT = Target(
+    "percent of the run's time, with every=100",
+    lambda row: row["ratios"]["measured"] - 1 + 99 * row["ratios"][models.HOOKS], "<", 1,
+)  # fmt: skip
 
 SUITES: dict[str, list[Benchmark]] = {}
 
@@ -113,17 +115,10 @@ add("norms", "norms", cases(NORMS, "forward train", tokens=2048), TOGETHER, ITS_
 chosen = cases(ON_GPUS, "forward out", BF16)
 add("host", "on a stub", chosen, Method(context=gpu.stub), [gpu.on_a_stub], slower(1.5))
 
-for name, mode, batch, tokens, rounds in [
-    ("gpt", "train", 8, 64, 10),
-    ("compiled-gpt", "train", 8, 64, 10),
-    ("study", "train", 16, 96, 1),
-    ("smollm2", "train", 1, 512, 1),
-    ("smollm2", "prefill", 1, 2048, 1),
-    ("smollm2", "decode", 1, 512, 1),
-]:
-    chosen = cases(name, mode, F32, batch=batch, tokens=tokens, op="monitor")
-    how = STEPS._replace(paired=False, rounds=rounds)
-    add("monitor", f"{name}, {mode}", chosen, how, [monitor_cost.contenders], PERCENT)
+chosen = cases("study compiled-study", "train", F32, batch=16, tokens=97, op="whole")
+for mode, tokens in (("train", 512), ("prefill", 2048), ("decode", 512)):
+    chosen += cases("smollm2", mode, F32, tokens=tokens, op="layers")  # which is downloaded
+add("monitor", "the monitor", chosen, STEPS, [models.monitored], PERCENT)
 
 steps = [("prefill", 512, 1.10), ("decode", 128, 1.10), ("train", 256, 1.15)]
 for (dtype, saving), (mode, tokens, bound) in product([(BF16, 0.25), (F32, 0)], steps):

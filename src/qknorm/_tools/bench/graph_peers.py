@@ -1,5 +1,6 @@
-"""OpenVINO, forward only, on the graphs that its CPU plugin fuses into its norm and RoPE nodes."""
+"""ONNX Runtime and OpenVINO, forward only, each on the graph that it runs fastest."""
 
+import os
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -10,11 +11,62 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .case import Contender
+from .case import Contender, Unavailable
 from .inputs import EPS, Inputs
 
+_OPSET, _IR_VERSION = 23, 11
 _TELEMETRY = "openvino_telemetry"
 _TYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+
+
+def onnx_runtime(inputs: Inputs) -> Iterator[Contender]:
+    """Its own norms and RoPE. Each token is a row `[H, 1, d]`, which all of them take as it is."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or it reports to Microsoft from its import on
+    onnx, runtime = import_module("onnx"), import_module("onnxruntime")
+    if inputs.dtype == torch.bfloat16:
+        raise Unavailable("it has no bfloat16 kernels for the CPU")
+    helper, feed, outs, nodes, constants = onnx.helper, {}, {}, [], list[Any]()
+    for i, affine in enumerate(inputs.affine(*inputs.weights)):
+        x, out = (t[i].flatten(0, 1).unsqueeze(-2) for t in (inputs.xs, inputs.outs))
+        feed[last := f"x{i}"] = x.numpy()
+        for operator, operands, attributes in _onnx_steps(inputs, *affine):
+            names = [last, *(f"{last}.{j}" for j in range(len(operands)))]
+            arrays = (t.to(x.dtype).unsqueeze(-2).numpy() for t in operands)
+            constants += map(onnx.numpy_helper.from_array, arrays, names[1:])
+            nodes.append(helper.make_node(operator, names, [last := f"{last}'"], **attributes))
+        outs[last] = out.numpy()
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(inputs.case.dtype))
+    ends = (
+        [helper.make_tensor_value_info(x, element, e[x].shape) for x in e] for e in (feed, outs)
+    )
+    graph, opset = helper.make_graph(nodes, "op", *ends, constants), helper.make_opsetid("", _OPSET)
+    model = helper.make_model(graph, opset_imports=[opset], ir_version=_IR_VERSION)
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    yield Contender("ONNX Runtime", "forward", lambda: session.run(None, feed))
+
+    binding, run = session.io_binding(), session.run_with_iobinding
+    for (source, array), (target, y) in zip(feed.items(), outs.items(), strict=True):
+        binding.bind_cpu_input(source, array)
+        binding.bind_output(target, "cpu", 0, y.dtype, y.shape, y.ctypes.data)
+    yield Contender("ONNX Runtime", "out", lambda: run(binding), lambda _: inputs.outs)
+
+
+def _onnx_steps(inputs: Inputs, *affine: Tensor | None) -> list[Any]:
+    """Each operator, with its other operands and its attributes."""
+    norm, learned = inputs.form.norm, [t for t in affine if t is not None]
+    operator = "LayerNormalization" if norm.kind == "layer" else "RMSNormalization"
+    settings = {"epsilon": EPS, "axis": 1 if norm.extent == "projection" else -1}
+    steps = [(operator, learned, settings)]
+    if inputs.form.per_head and norm.extent == "head":  # its norms are slow to broadcast
+        steps = [(operator, [torch.ones(inputs.form.head_dim)], settings)]
+        steps += [(op, [t], {}) for op, t in zip(("Mul", "Add"), learned, strict=False)]
+    if inputs.form.rope:
+        tables = [t.flatten(0, 1) for t in (inputs.cos, inputs.sin)]
+        settings = {"interleaved": inputs.interleaved, "rotary_embedding_dim": 2 * len(tables[0].T)}
+        steps.insert(0 if norm.after_rope else len(steps), ("RotaryEmbedding", tables, settings))
+    return steps
 
 
 def import_without_telemetry() -> Any:
@@ -29,7 +81,7 @@ def import_without_telemetry() -> Any:
 
 
 def openvino(inputs: Inputs) -> Iterator[Contender]:
-    """On the inputs' own memory: one that computes in float32, and one in their dtype."""
+    """As its CPU plugin fuses them into norm and RoPE nodes: in float32, and in their dtype."""
     ov, precision = import_without_telemetry(), _TYPES[inputs.dtype]
     ops, element = ov.opset13, getattr(ov.Type, precision)
     parameters, results = [ops.parameter(list(x.shape), element) for x in inputs.xs], []
