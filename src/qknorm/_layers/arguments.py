@@ -31,11 +31,6 @@ def check_inputs(
             )
 
 
-def check_head_dim(config: LayerConfig, q: Array) -> None:
-    if (shape := tuple(getattr(q, "shape", ()))) and shape[-1] != config.head_dim:
-        raise ValueError(f"q has shape {shape}, but the layer has head_dim {config.head_dim}")
-
-
 def weight_sizes(config: LayerConfig) -> tuple[int, int]:
     """The lengths of the queries' and the keys' norm weights."""
     if config.norm is not None and config.norm.extent == "projection":
@@ -48,13 +43,10 @@ def cache_shape(config: LayerConfig, batch: int, max_tokens: int) -> tuple[int, 
     return count("batch", batch), slots, config.num_kv_heads, config.head_dim
 
 
-def check_cache(
-    framework: Framework, config: LayerConfig, x: Array, cache: Any, kind: type
-) -> None:
-    if not isinstance(cache, kind):
+def check_cache(framework: Framework, config: LayerConfig, x: Array, cache: Any, cls: Any) -> None:
+    if not isinstance(cache, cls):
         raise TypeError(f"cache must come from this layer's init_cache, but got {type_name(cache)}")
-    key = cache.key  # type: ignore[attr-defined]
-    check_like(framework, "cache", key, "x", x)
+    check_like(framework, "cache", key := cache.key, "x", x)
     wanted = cache_shape(config, max(x.shape[0], 1), key.shape[1])
     if tuple(key.shape) != wanted or x.shape[0] == 0:
         raise ValueError(

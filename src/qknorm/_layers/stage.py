@@ -1,10 +1,9 @@
-"""What `QKNorm` does with its arguments, in PyTorch and in Flax NNX."""
+"""What a module with a QK-norm does with its arguments, in every framework."""
 
 from typing import Any
 
 from .._spec.settings import Array, LayerConfig, Rope, RopeTable, check_config
 from .._util.values import count, flag
-from .arguments import check_head_dim
 
 
 class _Default:
@@ -47,7 +46,8 @@ class Stage:
     ) -> dict[str, Any]:
         """`qk_norm`'s arguments after the weights."""
         config, axis = self.config, -3 if self.heads_first else -2
-        check_head_dim(config, q)
+        if (shape := tuple(getattr(q, "shape", ()))) and shape[-1] != config.head_dim:
+            raise ValueError(f"q has shape {shape}, but the layer has head_dim {config.head_dim}")
         if self._checks_heads:
             for name, x, heads in (("q", q, config.num_heads), ("k", k, config.num_kv_heads)):
                 if len(shape := tuple(getattr(x, "shape", ()))) >= 3 and shape[axis] != heads:

@@ -20,6 +20,18 @@ Attend = Callable[[Array, Array, Array, Tokens, Tokens], Array]
 """Attention of q `[B, T, H, d]` to k and v `[B, S, Hkv, d]`, giving `[B, T, H, d]`."""
 
 
+def tokens_of(
+    xp: Any, order: Array, mask: Array, segment_ids: Array, held: Tokens | None
+) -> tuple[Tokens, Tokens]:
+    """New tokens as queries and as keys. Without ids, they continue the latest real one `held`."""
+    segment = xp.zeros_like(order) if segment_ids is None else segment_ids
+    if segment_ids is None and held is not None:
+        latest = held.order == xp.amax(held.order, axis=1, keepdims=True).clip(0)
+        segment = segment + (held.segment * latest).sum(axis=1, keepdims=True)
+    shown = order if mask is None else xp.where(mask == 0, HIDDEN, order)
+    return Tokens(order, segment), Tokens(shown, segment)
+
+
 def visible(queries: Tokens, keys: Tokens, window: int | None) -> Array:
     """`[B or 1, T, S]`, true where the query sees the key."""
     query, key = queries.order[:, :, None], keys.order[:, None, :]

@@ -34,12 +34,6 @@ def empty(config: LayerConfig, batch: int, max_tokens: int, dtype: Any) -> Cache
     return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.int32(0), tokens)
 
 
-def last_segment(cache: Cache) -> Array:
-    """`[B, 1]`: that of each row's latest real token."""
-    order, segment = cache.tokens
-    return jnp.take_along_axis(segment, order.argmax(1, keepdims=True), 1)
-
-
 def guarded(cache: Cache, x: Array) -> Array:
     """`x`, if the cache has room for it.
 

@@ -28,41 +28,27 @@ class _Link(NamedTuple):
     axes: tuple[int, ...]
 
 
-def _vector(path: str, name: str, size: int) -> _Link:
-    return _Link(f"{path}/scale", (name,), (size,), (size,), (0,))
-
-
-def _norm_links(config: LayerConfig) -> Iterator[_Link]:
-    if config.norm is not None:
-        yield from map(
-            _vector, ("_query_norm", "_key_norm"), ("q_norm", "k_norm"), weight_sizes(config)
-        )
-
-
-def _attention_links(config: LayerConfig) -> Iterator[_Link]:
-    embed, heads, d = config.embed_dim, config.num_heads, config.head_dim
-    fused = heads == config.num_kv_heads
-    for sides, n in [("qkv", heads)] if fused else [("q", heads), ("kv", config.num_kv_heads)]:
-        names = tuple(f"{side}_proj" for side in sides)
-        yield _Link(f"{sides}_einsum/w", names, (n * d, embed), (n, d, embed), (0, 2, 1))
-    yield _Link("attn_vec_einsum/w", ("o_proj",), (embed, heads * d), (embed, heads, d), (1, 2, 0))
-    yield from _norm_links(config)
-
-
 def _block_links(config: LayerConfig) -> Iterator[_Link]:
-    for link in _attention_links(config):
-        names = tuple(f"self_attn.{name}" for name in link.names)
-        yield link._replace(path=f"attn/{link.path}", names=names)
-    up = config.hidden_dim, config.embed_dim
+    def vector(path: str, name: str, size: int = config.embed_dim) -> _Link:
+        return _Link(f"{path}_norm/scale", (name,), (size,), (size,), (0,))
+
+    embed, h, d = config.embed_dim, config.num_heads, config.head_dim
+    for sides in ["qkv"] if h == config.num_kv_heads else ["q", "kv"]:
+        n = config.num_kv_heads if sides == "kv" else h
+        names = tuple(f"self_attn.{side}_proj" for side in sides)
+        yield _Link(f"attn/{sides}_einsum/w", names, (n * d, embed), (n, d, embed), (0, 2, 1))
+    names = ("self_attn.o_proj",)
+    yield _Link("attn/attn_vec_einsum/w", names, (embed, h * d), (embed, h, d), (1, 2, 0))
+    if config.norm is not None:
+        for side, size in zip(("query", "key"), weight_sizes(config), strict=True):
+            yield vector(f"attn/_{side}", f"self_attn.{side[0]}_norm", size)
+    up = config.hidden_dim, embed
     yield _Link("mlp/gating_einsum", ("mlp.gate_proj", "mlp.up_proj"), up, up, (0, 1))
     yield _Link("mlp/linear", ("mlp.down_proj",), up[::-1], up[::-1], (1, 0))
-    for path, name in (
-        ("pre_attention", "input"),
-        ("post_attention", "post_attention"),
-        ("pre_ffw", "pre_feedforward"),
-        ("post_ffw", "post_feedforward"),
-    ):
-        yield _vector(f"{path}_norm", f"{name}_layernorm", config.embed_dim)
+    yield vector("pre_attention", "input_layernorm")
+    yield vector("post_attention", "post_attention_layernorm")
+    yield vector("pre_ffw", "pre_feedforward_layernorm")
+    yield vector("post_ffw", "post_feedforward_layernorm")
 
 
 def params_from_torch(state_dict: Mapping[str, Any], config: LayerConfig) -> dict[str, Any]:
@@ -107,7 +93,7 @@ def params_to_torch(params: Mapping[str, Any], config: LayerConfig) -> dict[str,
 
 
 def _links(argument: str, given: Mapping[str, Any], config: LayerConfig) -> list[_Link]:
-    """Those of the kind of layer whose keys `given` has."""
+    """Those of the module whose keys `given` has."""
     if not isinstance(given, Mapping):
         raise TypeError(f"{argument} must be a mapping, but got {type_name(given)}")
 
@@ -116,10 +102,14 @@ def _links(argument: str, given: Mapping[str, Any], config: LayerConfig) -> list
             return {link.path for link in links}
         return {f"{name}.weight" for link in links for name in link.names}
 
-    kinds = [list(f(check_config(config))) for f in (_block_links, _attention_links, _norm_links)]
-    links = max(
-        kinds, key=lambda links: (len(keys(links) & given.keys()), keys(links) == set(given))
-    )
+    block = list(_block_links(check_config(config)))
+    attention = [
+        link._replace(path=path, names=tuple(x.removeprefix("self_attn.") for x in link.names))
+        for link in block
+        if (path := link.path.removeprefix("attn/")) != link.path
+    ]
+    modules = block, attention, [link for link in attention if "_norm" in link.path]
+    links = max(modules, key=lambda x: (len(keys(x) & given.keys()), keys(x) == set(given)))
     if (expected := keys(links)) != set(given):
         raise ValueError(
             f"{argument} is not one layer's with this config: it lacks "

@@ -16,12 +16,11 @@ def attend(
     config: LayerConfig, q: Array, k: Array, v: Array, queries: Tokens, keys: Tokens
 ) -> Array:
     """`q` is `[B, T, H, d]`, and `k` and `v` are `[B, S, Hkv, d]`."""
-    return in_bands(jnp, functools.partial(_in_turns, config), config.window)(
-        q, k, v, queries, keys
-    )
+    banded = in_bands(jnp, functools.partial(_in_chunks, config), config.window)
+    return banded(q, k, v, queries, keys)
 
 
-def _in_turns(
+def _in_chunks(
     config: LayerConfig, q: Array, k: Array, v: Array, queries: Tokens, keys: Tokens
 ) -> Array:
     if q.shape[1] <= _QUERIES_AT_ONCE:

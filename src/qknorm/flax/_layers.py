@@ -9,13 +9,13 @@ from flax import linen as nn
 
 from .._frontends import jax as arrays
 from .._layers.arguments import can_overfill, check_cache, check_inputs
-from .._layers.visibility import HIDDEN, Tokens
+from .._layers.visibility import tokens_of
 from .._op import rms_norm
 from .._spec.settings import Array
 from . import _cache
 from ._cache import Cache
 from ._core import attend
-from ._norms import Layer, Scale, apply_qk_norm
+from ._norms import Layer, Scale
 
 
 def _matrix(
@@ -64,7 +64,10 @@ class Attention(CachingLayer):
             check_cache(arrays, config, x, cache, Cache)
             if can_overfill(config, cache.key.shape[1]):
                 x = _cache.guarded(cache, x)
-        queries, keys = _tokens(x, mask, segment_ids, cache)
+        start, held = (0, None) if cache is None else (cache.length, cache.tokens)
+        order = start + jnp.arange(x.shape[1], dtype=jnp.int32)[None]
+        ids = None if segment_ids is None else segment_ids.astype(int)
+        queries, keys = tokens_of(jnp, order, mask, ids, held)
 
         weights = partial(Weights, param_dtype=self.param_dtype)
         if heads == config.num_kv_heads:
@@ -75,7 +78,7 @@ class Attention(CachingLayer):
         # Padding may hold anything, and a weight of zero would not stop a NaN.
         real = x if mask is None else jnp.where(mask[..., None], x, 0)
         q, k, v = (jnp.einsum("bte,hed->bthd", *p) for p in ((x, wq), (real, wk), (real, wv)))
-        q, k = apply_qk_norm(self, q, k, positions)
+        q, k = self._qk_norm(q, k, positions)
 
         if cache is not None:
             past, cache = cache, _cache.append(cache, k, v, keys)
@@ -87,21 +90,6 @@ class Attention(CachingLayer):
         wo = weights((heads, d, embed), heads * d, name="attn_vec_einsum")(x)
         y = jnp.einsum("bthd,hde->bte", y, wo)
         return y if cache is None else (y, cache)
-
-
-def _tokens(
-    x: Array, mask: Array | None, segment_ids: Array | None, cache: Cache | None
-) -> tuple[Tokens, Tokens]:
-    """The tokens of `x` as queries and as keys."""
-    order = jnp.arange(x.shape[1], dtype=jnp.int32)[None] + (0 if cache is None else cache.length)
-    if segment_ids is not None:
-        segment = segment_ids.astype(int)
-    elif cache is None:
-        segment = jnp.zeros_like(order)
-    else:
-        segment = jnp.broadcast_to(_cache.last_segment(cache), x.shape[:2])
-    shown = order if mask is None else jnp.where(mask, order, HIDDEN)
-    return Tokens(order, segment), Tokens(shown, segment)
 
 
 class GeGLU(Layer):
@@ -134,13 +122,9 @@ class Block(CachingLayer):
             scale = Scale(config.embed_dim, dtype, name=name)(x)
             return rms_norm(x, scale, eps=config.block_eps)
 
-        y = Attention(config, param_dtype=dtype, name="attn")(
-            norm("pre_attention_norm", x),
-            positions,
-            mask=mask,
-            segment_ids=segment_ids,
-            cache=cache,
-        )
+        attention = Attention(config, param_dtype=dtype, name="attn")
+        y = norm("pre_attention_norm", x)
+        y = attention(y, positions, mask=mask, segment_ids=segment_ids, cache=cache)
         if cache is not None:
             y, cache = y
         x = x + norm("post_attention_norm", y)

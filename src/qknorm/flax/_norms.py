@@ -6,8 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from flax import linen as nn
 
-from .._layers.arguments import check_head_dim, weight_sizes
+from .._layers.arguments import weight_sizes
 from .._layers.jax_dtypes import float_dtype, for_input
+from .._layers.stage import Stage
 from .._op import qk_norm
 from .._spec.settings import Array, LayerConfig, check_config
 
@@ -26,7 +27,7 @@ class Scale(nn.Module):
         return for_input(jnp.asarray(self.param("scale", start, (self.size,), self.param_dtype)), x)
 
 
-class Layer(nn.Module):
+class Layer(Stage, nn.Module):
     """Parameters are made in `param_dtype`. The input's dtype is the one that is computed in."""
 
     config: LayerConfig
@@ -37,25 +38,16 @@ class Layer(nn.Module):
         float_dtype("param_dtype", self.param_dtype)
         super().__post_init__()
 
-
-def apply_qk_norm(layer: Layer, q: Array, k: Array, positions: Array) -> tuple[Array, Array]:
-    """For a compact method of `layer`, which gains `_query_norm` and `_key_norm`."""
-    config = layer.config
-    weights: list[Any] = [None, None]
-    if config.norm is not None:
-        names, offset = ("_query_norm", "_key_norm"), config.norm.weight_offset
-        sizes = zip(weight_sizes(config), names, strict=True)
-        weights = [Scale(size, layer.param_dtype, offset, name=name)(q) for size, name in sizes]
-    return qk_norm(
-        q,
-        k,
-        weights[0],
-        None if k is None else weights[1],
-        rope=config.rope,
-        positions=None if config.rope is None else positions,
-        query_scale=config.query_scale,
-        norm=config.norm,
-    )
+    @nn.nowrap
+    def _qk_norm(self, q: Array, k: Array, positions: Array) -> tuple[Array, Array]:
+        """For a compact method. The layer gains `_query_norm` and `_key_norm`."""
+        settings, q_weight, k_weight = self._settings_for(q, k, positions, None), None, None
+        if norm := self.config.norm:
+            q_weight, k_weight = (
+                Scale(size, self.param_dtype, norm.weight_offset, name=f"_{side}_norm")(q)
+                for size, side in zip(weight_sizes(self.config), ("query", "key"), strict=True)
+            )
+        return qk_norm(q, k, q_weight, None if k is None else k_weight, **settings)
 
 
 class QKNorm(Layer):
@@ -67,5 +59,4 @@ class QKNorm(Layer):
     @nn.compact
     def __call__(self, q: Array, k: Array | None, positions: Array | None) -> tuple[Array, Array]:
         """`q` is `[..., T, H, d]`, `k` is `[..., T, Hkv, d]` and `positions` is `[..., T]`."""
-        check_head_dim(self.config, q)
-        return apply_qk_norm(self, q, k, positions)
+        return self._qk_norm(q, k, positions)

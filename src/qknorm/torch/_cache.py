@@ -19,22 +19,18 @@ class Cache:
         self.key = torch.zeros(shape, dtype=dtype, device=device)
         self.value = torch.zeros_like(self.key)
         self.length = 0
-        self._order = torch.full(shape[:2], HIDDEN, device=device)
-        self._segment = torch.zeros_like(self._order)
+        order = torch.full(shape[:2], HIDDEN, device=device)
+        self._tokens = Tokens(order, torch.zeros_like(order))
         self._unmasked = True  # no call so far had a mask or segments
 
 
 def _stores(cache: Cache) -> tuple[Tensor, ...]:
-    return cache.key, cache.value, cache._order, cache._segment
+    return cache.key, cache.value, *cache._tokens
 
 
-def is_unmasked(cache: Cache | None) -> bool:
-    return cache is None or cache._unmasked
-
-
-def last_segment(cache: Cache) -> Tensor:
-    """`[B, 1]`: that of each row's latest real token."""
-    return cache._segment.gather(1, cache._order.argmax(1, keepdim=True))
+def masked_tokens(cache: Cache | None) -> Tokens | None:
+    """None while all are real and of one segment."""
+    return None if cache is None or cache._unmasked else cache._tokens
 
 
 def free_slots(cache: Cache, k: Tensor) -> Tensor | None:

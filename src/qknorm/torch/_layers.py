@@ -8,8 +8,7 @@ from torch.nn.functional import gelu
 
 from .._frontends.torch import tensors
 from .._layers.arguments import cache_shape, can_overfill, check_cache, check_inputs, check_room
-from .._layers.visibility import HIDDEN, Tokens
-from .._op import qk_norm
+from .._layers.visibility import tokens_of
 from .._spec.settings import LayerConfig, check_config
 from . import _cache
 from ._cache import Cache
@@ -67,8 +66,11 @@ class Attention(WithQKNorm):
             check_cache(tensors, self._share, x, cache, Cache)
             if can_overfill(config, cache.key.shape[1]):
                 check_room(cache.key.shape[1], cache.length, x.shape[1])
-        queries, keys = _tokens(x, mask, segment_ids, cache)
-        unmasked = mask is None and segment_ids is None and _cache.is_unmasked(cache)
+        start, held = 0 if cache is None else cache.length, _cache.masked_tokens(cache)
+        order = torch.arange(start, start + x.shape[1], device=x.device)[None]
+        ids = None if segment_ids is None else segment_ids.long()
+        queries, keys = tokens_of(torch, order, mask, ids, held)
+        unmasked = mask is None and segment_ids is None and held is None
 
         # Padding may hold anything, and a weight of zero would not stop a NaN.
         real = x if mask is None else x.masked_fill(mask[..., None] == 0, 0)
@@ -76,57 +78,21 @@ class Attention(WithQKNorm):
         k = self.k_proj(real).unflatten(-1, (-1, config.head_dim))
         v = _local(self.v_proj(real)).unflatten(-1, (-1, config.head_dim))
         in_place = self._share is config and not torch.is_grad_enabled()
-        if cache is None:
-            q, k = map(_local, self._qk_norm(q, k, positions))
-        elif in_place and (slots := _cache.free_slots(cache, k)) is not None:
+        if cache is not None and in_place and (slots := _cache.free_slots(cache, k)) is not None:
             q, _ = self._qk_norm(q, k, positions, out=(torch.empty_like(q), slots))
             _cache.append(cache, None, v, keys, unmasked)
             k, v, keys = _cache.held(cache)
         else:
             q, k = map(_local, self._qk_norm(q, k, positions))
-            seen = _cache.with_past(cache, k, v, keys)
-            _cache.append(cache, k, v, keys, unmasked)
-            k, v, keys = seen
+            if cache is not None:
+                seen = _cache.with_past(cache, k, v, keys)
+                _cache.append(cache, k, v, keys, unmasked)
+                k, v, keys = seen
         return self.o_proj(self.core(q, k, v, queries, keys, unmasked).flatten(2))
-
-    def _qk_norm(
-        self,
-        q: Tensor,
-        k: Tensor,
-        positions: Tensor | None,
-        out: tuple[Tensor, Tensor] | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        config = self.config
-        return qk_norm(
-            q,
-            k,
-            *self._weights(q, k),
-            rope=config.rope,
-            positions=None if config.rope is None else positions,
-            query_scale=config.query_scale,
-            norm=config.norm,
-            out=out,
-        )
 
 
 def _local(x: Any) -> Tensor:
     return x.to_local() if hasattr(x, "to_local") else x
-
-
-def _tokens(
-    x: Tensor, mask: Tensor | None, segment_ids: Tensor | None, cache: Cache | None
-) -> tuple[Tokens, Tokens]:
-    """The tokens of `x` as queries and as keys."""
-    start = 0 if cache is None else cache.length
-    order = torch.arange(start, start + x.shape[1], device=x.device)[None]
-    if segment_ids is not None:
-        segment = segment_ids.long()
-    elif cache is None or _cache.is_unmasked(cache):
-        segment = torch.zeros_like(order)
-    else:
-        segment = _cache.last_segment(cache).expand(-1, x.shape[1])
-    shown = order if mask is None else torch.where(mask == 0, HIDDEN, order)
-    return Tokens(order, segment), Tokens(shown, segment)
 
 
 class GeGLU(nn.Module):

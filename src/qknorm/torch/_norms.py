@@ -1,5 +1,7 @@
 """The norms as modules."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -35,10 +37,9 @@ class RMSNorm(Weight):
         return rms_norm(x, for_input(self.weight, x), eps=self.eps)
 
 
-class WithQKNorm(nn.Module):
+class WithQKNorm(Stage, nn.Module):
     """A module that holds `q_norm` and `k_norm` itself, as transformers' attention does."""
 
-    config: LayerConfig
     q_norm: Weight | None
     k_norm: Weight | None
 
@@ -49,15 +50,15 @@ class WithQKNorm(nn.Module):
             for size in weight_sizes(self.config)
         )
 
-    def _weights(self, q: Tensor, k: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    def _qk_norm(self, q: Tensor, k: Any, positions: Any, rope: Any = None, out: Any = None) -> Any:
         q_norm, k_norm = self.q_norm, self.k_norm
-        return (
-            None if q_norm is None else for_input(q_norm.weight, q),
-            None if k_norm is None or k is None else for_input(k_norm.weight, k),
-        )
+        q_weight = None if q_norm is None else for_input(q_norm.weight, q)
+        k_weight = None if k_norm is None or k is None else for_input(k_norm.weight, k)
+        settings = self._settings_for(q, k, positions, rope)
+        return qk_norm(q, k, q_weight, k_weight, **settings, out=out)
 
 
-class QKNorm(Stage, WithQKNorm):
+class QKNorm(WithQKNorm):
     """Norm, RoPE and the query scale of one layer, from `head_dim` or from a `LayerConfig`.
 
     The parameters are `q_norm.weight` and `k_norm.weight`; there are none if `norm` is None.
@@ -101,4 +102,4 @@ class QKNorm(Stage, WithQKNorm):
         rope: Rope | RopeTable | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The arguments are `qk_norm`'s. A `rope` serves this call in place of the module's."""
-        return qk_norm(q, k, *self._weights(q, k), **self._settings_for(q, k, positions, rope))
+        return self._qk_norm(q, k, positions, rope)
