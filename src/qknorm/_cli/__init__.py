@@ -1,4 +1,4 @@
-"""The `qknorm` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
+"""The `qknorm` command. A subcommand is a module with `run(args)` and any `configure(parser)`."""
 
 import argparse
 import sys
@@ -23,9 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         about = module.__doc__
-        module.configure(
-            commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        )
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        if hasattr(module, "configure"):
+            module.configure(command)
     args = parser.parse_args(argv)
     try:
         refuse_overwrites(args)

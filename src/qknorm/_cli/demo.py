@@ -20,10 +20,6 @@ so no logit can pass sqrt({d}) = {bound:g}.
 """
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    """It has no options."""
-
-
 def _percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 

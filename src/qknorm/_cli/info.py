@@ -7,10 +7,6 @@ from .._tools.machine import describe_machine, describe_tensors
 from .terminal import say
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    """It has no options."""
-
-
 def run(args: argparse.Namespace) -> None:
     machine = describe_machine()
     others = {name: v for name, v in machine["versions"].items() if name != "qknorm"}

@@ -54,10 +54,7 @@ class Demo:
     def error(self) -> float:
         """The worst error against the reference, as a share of its head's largest output."""
         arrays = (self.q, self.k, *self.weights)
-        found, exact = (
-            qk_norm(*arrays, **self.settings),
-            reference.qk_norm(*arrays, **self.settings),
-        )
+        found, exact = (op(*arrays, **self.settings) for op in (qk_norm, reference.qk_norm))
         return max(
             float((np.abs(y - z).max(-1) / np.abs(z).max(-1)).max())
             for y, z in zip(found, exact, strict=True)

@@ -30,7 +30,7 @@ def check(
             `[B, T, heads, head_dim]`, and `positions` is `[B, T]`, or `[axes, B, T]` for a `Rope`
             with axes. The weights are as a checkpoint holds them, or `None` without a norm.
         config: The layer that the port should compute.
-        framework: The kind of array that `fn` takes: `"numpy"`, `"torch"` or `"jax"`.
+        framework: Whose arrays `fn` takes: `"numpy"`, `"torch"` or `"jax"`.
         dtype: Of `q`, `k` and the weights, as a name or as the framework's dtype.
         scaled: `False` for a port that leaves the query scale to its attention call.
 

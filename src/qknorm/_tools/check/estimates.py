@@ -36,10 +36,10 @@ def rope_candidates(
     use = np.isfinite(gap)
     terms = np.stack([frequency, frequency * depth], -1)[use]
     ratios = np.exp(np.linalg.lstsq(terms, (frequency * gap)[use])[0])
-    # A factor so large that nothing turns far is the reading of a port that does not rotate.
+    # A factor so large that nothing rotates far is the reading of a port that does not rotate.
     factors = _round_values_near(right.factor * ratios[0], right.factor)
     factors = [factor for factor in factors if factor < RISING_POSITIONS[-1]]
-    # Multiplying by the factor can turn a pair by more than π a position, which cannot be read.
+    # Multiplying by the factor can rotate a pair by more than π a position, which cannot be read.
     # Beside frequencies of the layer's own, every base is a wrong one.
     bases = _round_values_near(right.base * ratios[1], 0 if right.frequencies else right.base)
     return bases, [*factors, 1 / right.factor]
@@ -57,8 +57,8 @@ def measured_frequencies(simulator: Simulator, right: Choices, k: Array) -> tupl
     ]
     z, interleaved = min(views, key=lambda view: np.abs(np.abs(view[0] / view[0][0]) - 1).mean())
     frequency = np.zeros(z.shape[1])
-    for position, turned in zip(simulator.positions[0, 0, 1:], z[1:] / z[0], strict=False):
-        frequency += np.angle(turned * np.exp(-1j * frequency * position)) / position
+    for position, rotated in zip(simulator.positions[0, 0, 1:], z[1:] / z[0], strict=False):
+        frequency += np.angle(rotated * np.exp(-1j * frequency * position)) / position
     return frequency, interleaved
 
 

@@ -20,7 +20,7 @@ def write_probe(probe: Probe, path: Path) -> None:
     check_destination(path, (".json", ".safetensors"))
     about = FORMAT | {"dtype": probe.dtype, "scaled": probe.scaled, "config": asdict(probe.config)}
     about["weights"] = "q_weight" in probe.arrays
-    if _is_json(path):
+    if path.suffix.lower() == ".json":
         lists = {name: x.tolist() for name, x in probe.arrays.items()}
         with replacing(path) as file:
             file.write(json.dumps(about | lists).encode())
@@ -41,8 +41,8 @@ def read_probe(path: Path) -> Probe:
         )
     try:
         settings = dict(content["config"])
-        for name, kind in (("rope", Rope), ("norm", Norm)):
-            settings[name] = None if settings[name] is None else kind(**settings[name])
+        for name, cls in (("rope", Rope), ("norm", Norm)):
+            settings[name] = None if settings[name] is None else cls(**settings[name])
         config = LayerConfig(**settings)
         if np.size(content["q"]) < config.num_heads * config.head_dim:
             raise ValueError("q is too small for the config")
@@ -62,12 +62,8 @@ def read_outputs(path: Path, probe: Probe) -> tuple[Array, Array]:
     return q, k
 
 
-def _is_json(path: Path) -> bool:
-    return path.suffix.lower() == ".json"
-
-
 def _read(path: Path) -> dict[str, Any]:
-    return read_json(path) if _is_json(path) else read_arrays(path)
+    return read_json(path) if path.suffix.lower() == ".json" else read_arrays(path)
 
 
 def _array(content: dict[str, Any], name: str, like: Array, path: Path) -> Array:

@@ -1,6 +1,6 @@
 """The faults that can be named: what each changes, what to call it, and how to mend it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +25,13 @@ _ROUNDED = {
 
 
 class Suspect(NamedTuple):
-    fault: Fault
-    changes: dict[str, dict[str, Any]]  # to the `Choices` of "q" and of "k"
+    """A `Fault`, and how it changes the `Choices` of each side."""
+
+    name: str
+    problem: str
+    fix: str
+    q: Mapping[str, Any] = {}
+    k: Mapping[str, Any] = {}
 
 
 def suspects(probe: Probe, simulator: Simulator, k: Array) -> list[Suspect]:
@@ -42,9 +47,7 @@ def suspects(probe: Probe, simulator: Simulator, k: Array) -> list[Suspect]:
     if config.rope:
         found += [*_layout(right, config.head_dim), *_angles(right, simulator, k)]
         found += _positions(int(probe.arrays["positions"].max()))
-    if config.norm and config.rope:
-        found.append(_order(right))
-    return found
+    return [*found, _order(right)] if config.norm and config.rope else found
 
 
 def last_resorts(probe: Probe, simulator: Simulator, k: Array) -> Iterator[Suspect]:
@@ -79,17 +82,14 @@ def wrong_scale(probe: Probe, found: float) -> Fault:
 
 
 def _both(name: str, problem: str, fix: str, **changes: Any) -> Suspect:
-    return Suspect(Fault(name, problem, fix), {"q": changes, "k": changes})
+    return Suspect(name, problem, fix, changes, changes)
 
 
 def _order(right: Choices) -> Suspect:
     wrong, order = ("before", "after") if right.after_rope else ("after", "before")
-    return _both(
-        f"norm_{wrong}_rope",
-        f"The norm comes {wrong} RoPE. The two orders agree only while all multipliers are equal.",
-        f"Normalise, weight included, {order} the rotation.",
-        after_rope=not right.after_rope,
-    )
+    problem = f"The norm comes {wrong} RoPE. The orders agree only while all multipliers are equal."
+    fix = f"Normalise, weight included, {order} the rotation."
+    return _both(f"norm_{wrong}_rope", problem, fix, after_rope=not right.after_rope)
 
 
 def _norm(right: Choices, simulator: Simulator, k: Array) -> Iterator[Suspect]:
@@ -97,8 +97,8 @@ def _norm(right: Choices, simulator: Simulator, k: Array) -> Iterator[Suspect]:
     fix = f"Normalise queries and keys, over {over}, and multiply by their weights."
     absent = {"axis": None, "weight": None}
     yield _both("no_norm", "Queries and keys are not normalised.", fix, **absent)
-    yield Suspect(Fault("no_norm", "Queries are not normalised.", fix), {"q": absent, "k": {}})
-    yield Suspect(Fault("no_norm", "Keys are not normalised.", fix), {"q": {}, "k": absent})
+    yield Suspect("no_norm", "Queries are not normalised.", fix, q=absent)
+    yield Suspect("no_norm", "Keys are not normalised.", fix, k=absent)
     yield _both("no_norm", "The weights are applied, but nothing is normalised.", fix, axis=None)
     for axis, wrong in _AXES.items():
         if axis != right.axis:
@@ -116,14 +116,13 @@ def _norm(right: Choices, simulator: Simulator, k: Array) -> Iterator[Suspect]:
     yield _both("wrong_norm_kind", problem, fix, kind="layer" if right.kind == "rms" else "rms")
     fix = f"Divide by sqrt(mean(x * x) + {right.eps:g})."
     for eps in dict.fromkeys(eps_candidates(simulator, right, k)):
-        yield _both(
-            "wrong_eps", f"eps is {eps:.3g}." if eps else "eps is 0, or near it.", fix, eps=eps
-        )
+        problem = f"eps is {eps:.3g}." if eps else "eps is 0, or near it."
+        yield _both("wrong_eps", problem, fix, eps=eps)
     yield _both("wrong_eps", "eps is added outside the root.", fix, eps=right.eps, eps_outside=True)
     if max(np.abs(simulator.arrays[side]).max() for side in "qk") ** 2 > FLOAT16_MAX:
         fix = "Convert to float32 before squaring, and take the mean in float32."
         for what, how in (("squares", "taken"), ("sum", "taken and summed")):
-            problem = f"Squares are {how} in float16, where they overflow: large heads turn to 0."
+            problem = f"Squares are {how} in float16, where they overflow: large heads become 0."
             yield _both("float16_squares", problem, fix, overflow=what)
 
 
@@ -136,31 +135,23 @@ def _weights(right: Choices, simulator: Simulator) -> Iterator[Suspect]:
     if right.offset:
         problem = "The multiplier is the weight alone, so a fresh model's heads are all zero."
         yield _both("offset_missing", problem, fix, offset=0.0)
-    yield _both(
-        "offset_twice",
-        f"1 is added once too often: the multiplier is {formula(right.offset + 1)}.",
-        f"{fix} Weights from a GGUF file already include any 1.",
-        offset=right.offset + 1,
-    )
+    problem = f"1 is added once too often: the multiplier is {formula(right.offset + 1)}."
+    fix += " Weights from a GGUF file already include any 1."
+    yield _both("offset_twice", problem, fix, offset=right.offset + 1)
     if simulator.arrays["q_weight"].shape == simulator.arrays["k_weight"].shape:
         fix = "Use q_weight for the queries and k_weight for the keys."
         on_q, on_k = {"weight": "k_weight"}, {"weight": "q_weight"}
-        for name, problem, changes in (
-            ("shared_weight", "Keys use q_weight too.", {"q": {}, "k": on_k}),
-            ("shared_weight", "Queries use k_weight too.", {"q": on_q, "k": {}}),
-            ("swapped_weights", "The two weights are swapped.", {"q": on_q, "k": on_k}),
-        ):
-            yield Suspect(Fault(name, problem, fix), changes)
+        yield Suspect("shared_weight", "Keys use q_weight too.", fix, k=on_k)
+        yield Suspect("shared_weight", "Queries use k_weight too.", fix, q=on_q)
+        yield Suspect("swapped_weights", "The two weights are swapped.", fix, q=on_q, k=on_k)
 
 
 def _layout(right: Choices, head_dim: int) -> Iterator[Suspect]:
-    """Which channels turn, with which others."""
-    turned = (
-        "a cos - b sin, b cos + a sin" if right.direction > 0 else "a cos + b sin, b cos - a sin"
-    )
-    fix = f"Turn each pair (a, b) into ({turned})."
+    """Which channels rotate, with which others."""
+    minus, plus = "-+"[:: right.direction]
+    fix = f"Rotate each pair (a, b) to (a cos {minus} b sin, b cos {plus} a sin)."
     yield _both("no_rope", "Nothing is rotated.", fix, direction=0)
-    yield _both("reversed_rope", "Pairs turn the wrong way.", fix, direction=-right.direction)
+    yield _both("reversed_rope", "Pairs rotate the wrong way.", fix, direction=-right.direction)
     pairings = [f"i with i + {right.rotary_dim // 2}", "2i with 2i + 1"]
     tables = ["all angles and then all again", "each angle twice in a row"]
     mine, other = right.interleaved, not right.interleaved
@@ -170,35 +161,31 @@ def _layout(right: Choices, head_dim: int) -> Iterator[Suspect]:
     if right.rotary_dim > 2:
         problem += f" Its table, with {tables[mine]}, is right."
         yield _both(name, problem, fix, interleaved=other, other_table=True)
-        yield _both(
-            "wrong_table_layout",
-            f"The table has {tables[other]}, but RoPE pairs channel {pairings[mine]}.",
-            f"Lay the table out with {tables[mine]}.",
-            interleaved=mine,
-            other_table=True,
-        )
+        problem = f"The table has {tables[other]}, but RoPE pairs channel {pairings[mine]}."
+        fix = f"Lay the table out with {tables[mine]}."
+        yield _both("wrong_table_layout", problem, fix, interleaved=mine, other_table=True)
     fix = f"Rotate the first {right.rotary_dim} channels, with the exponents over that number."
     for dim in () if right.frequencies else (head_dim, head_dim // 2, head_dim // 4):
         if dim and dim % 2 == 0 and dim != right.rotary_dim:
-            problem = f"RoPE turns {dim} of the head's {head_dim} channels."
+            problem = f"RoPE rotates {dim} of the head's {head_dim} channels."
             yield _both("wrong_rotary_dim", problem, fix, rotary_dim=dim)
     # Partial RoPE pairs its channels, and takes its exponents, over them; proportional over all.
     all_pairs, moving = head_dim // 2, right.frequencies or ()
-    turning = sum(map(bool, moving)) if moving else right.rotary_dim // 2
-    if not 0 < turning < all_pairs:
+    rotating = sum(map(bool, moving)) if moving else right.rotary_dim // 2
+    if not 0 < rotating < all_pairs:
         return
-    is_partial, powers = right.rotary_dim < head_dim, np.array(frequencies_of(right)[:turning])
-    other = powers ** (turning / all_pairs if is_partial else all_pairs / turning)
+    is_partial, powers = right.rotary_dim < head_dim, np.array(frequencies_of(right)[:rotating])
+    other = powers ** (rotating / all_pairs if is_partial else all_pairs / rotating)
     names = ["proportional", "partial"][:: 1 if is_partial else -1]
     fix = f"Pair channel {pairings[mine]}, and take the exponents over {right.rotary_dim} channels."
-    wrong_dim = head_dim if is_partial else 2 * turning
+    wrong_dim = head_dim if is_partial else 2 * rotating
     for what, dim, found in (
         ("pairs and exponents", wrong_dim, other),
         ("pairs", wrong_dim, powers),
         *([] if is_partial else [("exponents", head_dim, other)]),  # else it is a wrong base
     ):
         problem = f"RoPE's {what} are those of {names[0]} RoPE, but the layer's is {names[1]}."
-        still = (0.0,) * (dim // 2 - turning)
+        still = (0.0,) * (dim // 2 - rotating)
         yield _both(f"{names[0]}_rope", problem, fix, rotary_dim=dim, frequencies=(*found, *still))
 
 
@@ -265,25 +252,22 @@ def _scale_fix(probe: Probe) -> str:
 
 
 def _scale(probe: Probe) -> Iterator[Suspect]:
-    def suspect(name: str, problem: str, hint: str = "", **times: int) -> Suspect:
-        changes = {side: {"times_scaled": times[side]} if side in times else {} for side in "qk"}
-        return Suspect(Fault(name, problem, _scale_fix(probe) + hint), changes)
-
+    fix, (never, once, twice) = _scale_fix(probe), ({"times_scaled": n} for n in range(3))
     if probe.scaled:
+        problem = "Queries are not scaled. The norm does not do it."
         hint = " If your attention call applies it, check with scaled=False (--unscaled)."
-        yield suspect(
-            "scale_missing", "Queries are not scaled. The norm does not do it.", hint, q=0
-        )
-        yield suspect("scale_twice", "The query scale is applied twice.", q=2)
-        yield suspect("scale_on_keys", "Keys are scaled in place of the queries.", q=0, k=1)
+        yield Suspect("scale_missing", problem, fix + hint, never)
+        yield Suspect("scale_twice", "The query scale is applied twice.", fix, twice)
+        yield Suspect("scale_on_keys", "Keys are scaled in place of the queries.", fix, never, once)
     else:
-        yield suspect("scale_twice", "Queries are scaled, and attention will do so again.", q=1)
+        problem = "Queries are scaled, and attention will do so again."
+        yield Suspect("scale_twice", problem, fix, once)
     if (norm := probe.config.norm) and norm.eps:  # else it is the same as no scale
         problem = "Queries are scaled before the norm, which undoes the scale."
-        fix = "Move the scale after the norm." if probe.scaled else _scale_fix(probe)
+        move = "Move the scale after the norm." if probe.scaled else fix
         changes = {"scaled_first": True, "times_scaled": 0, "axis": norm.extent}
-        yield Suspect(Fault("scale_before_norm", problem, fix), {"q": changes, "k": {}})
-    yield suspect("scale_on_keys", "Keys are multiplied by the query scale.", k=1)
+        yield Suspect("scale_before_norm", problem, move, changes)
+    yield Suspect("scale_on_keys", "Keys are multiplied by the query scale.", fix, k=once)
     scale = probe.config.head_dim**-0.5
     problem = f"The query scale is head_dim ** -0.5 = {scale:.7g}, which is not this layer's."
-    yield _both("scale_from_head_dim", problem, _scale_fix(probe), scale=scale)
+    yield _both("scale_from_head_dim", problem, fix, scale=scale)

@@ -52,9 +52,12 @@ class _Search:
             if len(answers) == 1:
                 return answers.popitem()[1]
             if answers:
-                options = "; ".join(" and ".join(sorted(names)) for names in answers)
-                return (_unknown(worst, f"Each of these would explain it: {options}."),)
-        return (_unknown(worst, "Compare each step with qknorm.reference.qk_norm."),)
+                break
+        problem = f"The output differs, cause unknown. The worst element: {worst}."
+        fix = "Compare each step with qknorm.reference.qk_norm."
+        if options := "; ".join(" and ".join(sorted(names)) for names in answers):
+            fix = f"Each of these would explain it: {options}."
+        return (Fault("unknown", problem, fix),)
 
     def explain(
         self, group: Sequence[Suspect], any_scale: bool = False
@@ -62,13 +65,13 @@ class _Search:
         """The group's faults, if a port with just those would give the outputs."""
         choices = {}
         for side, right in self.right.items():
-            changes = [change for suspect in group for change in suspect.changes[side].items()]
+            changes = [change for suspect in group for change in getattr(suspect, side).items()]
             if len(dict(changes)) < len(changes):
                 return None
             choices[side] = right._replace(**dict(changes))
         if not self.fits("k", choices["k"]):  # first, since there are fewer keys
             return None
-        faults = tuple(suspect.fault for suspect in group)
+        faults = tuple(Fault(*suspect[:3]) for suspect in group)
         if any_scale:
             unscaled = self.simulator.output("q", choices["q"]._replace(times_scaled=0))
             scale = float(np.nanmedian(self.outputs["q"] / unscaled))
@@ -116,9 +119,3 @@ class _Search:
             share = share + TOLERANCES["float16"] + _FLOAT16_SUBNORMAL / (square + choices.eps)
         floor = 2 * _FLOAT16_SUBNORMAL if dtype == "float16" else 0.0
         return expected, share * np.fmax.reduce(np.abs(expected), -1, keepdims=True) + floor
-
-
-def _unknown(worst: Element, advice: str) -> Fault:
-    return Fault(
-        "unknown", f"The output differs, cause unknown. The worst element: {worst}.", advice
-    )

@@ -16,7 +16,7 @@ class Choices(NamedTuple):
     """Every choice that a port makes for the queries, or for the keys."""
 
     axis: str | None  # of the mean: head, projection, heads or tokens; None for no norm
-    kind: str
+    kind: str  # as `Norm` has it
     eps: float
     weight: str | None  # whose weight it takes
     offset: float
@@ -46,7 +46,7 @@ class Choices(NamedTuple):
 # What a port may make of positions from `end` on.
 LIMITS: dict[str, Callable[[Array, int], Array]] = {
     "wrap to 0": lambda p, end: np.where(p < end, p, p % end),
-    "turn negative": lambda p, end: (p + end) % (2 * end) - end,
+    "become negative": lambda p, end: (p + end) % (2 * end) - end,
     "stop rising": lambda p, end: np.minimum(p, end - 1),
 }
 FLOAT16_MAX = 65_504
