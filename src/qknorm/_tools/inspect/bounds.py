@@ -51,7 +51,7 @@ def scale_and_bound(checkpoint: Checkpoint, index: int) -> tuple[float, float]:
 
 
 def _rotated(stage: Description, x: Array, share: Callable[[Array, Array], Array]) -> Array:
-    """RoPE can turn either channel of a pair onto the other, so both get their `share`."""
+    """RoPE can rotate either channel of a pair onto the other, so both get their `share`."""
     if (rope := stage.rope()) is None:
         return x.max(-1, keepdims=True) + 0 * x if stage.layer.get("takes_any_table") else x
     pairs = len(frequencies := stage.frequencies(rope))

@@ -40,7 +40,7 @@ class Checkpoint(NamedTuple):
     weights: dict[tuple[int, str], Weight]  # by layer, and "q", "k", "q bias" or "k bias"
     stack: Stack | None  # which those are
     other_stacks: dict[Stack, Norms]  # not read until they are compared
-    notes: list[tuple[str, str]]  # kinds and messages
+    notes: list[tuple[str, str]]  # the `kind` and the message of each finding
 
     def multiplier(self, layer: int, side: str) -> Array | None:
         """Added in float32, as the models do. The stored weight, if the offset is not known."""
@@ -116,7 +116,9 @@ def _checkpoint(
     if model.values.get("num_nextn_predict_layers") and any(0 < count <= key[0] for key in wanted):
         notes.append(("left_out", f"Left out the draft head, from layer {count} on"))
         wanted = {key: tensor for key, tensor in wanted.items() if key[0] < count}
-    wanted = {key: tensor for key, tensor in wanted.items() if key[0] not in without_norm}
+    if any(key[0] in without_norm for key in wanted):
+        notes.append(("left_out", "Left out the weights of norms that the settings switch off"))
+        wanted = {key: tensor for key, tensor in wanted.items() if key[0] not in without_norm}
     weights = ones | read_weights(wanted, progress)
     found = sorted(layers | {layer for layer, _ in weights})
     return Checkpoint(source, model, offset, found, without_norm, weights, chosen, stacks, notes)

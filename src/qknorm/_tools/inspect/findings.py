@@ -13,7 +13,7 @@ LayerFinding: TypeAlias = tuple[str, str, int | None]  # a kind, a message and a
 
 @dataclass(frozen=True)
 class Finding:
-    """`kind` is for programs, and stays the same between releases."""
+    """`kind` names it for programs, and stays the same between releases."""
 
     kind: str
     message: str

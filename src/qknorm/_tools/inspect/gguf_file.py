@@ -19,8 +19,6 @@ _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 _MAX_HEADER = 64 << 20
 _MAX_ENTRIES = 100_000  # keys, or tensors
-_MAX_STRINGS = 4_000_000
-_MAX_INNER_ARRAYS = 1_000_000
 _MAX_DIMENSIONS = 4
 
 
@@ -54,9 +52,8 @@ def read_gguf(file: File, start: bytes) -> Header:
 class _Cursor:
     def __init__(self, file: File, start: bytes) -> None:
         self.file, self.data, self.at = file, bytearray(start), len(b"GGUF")
-        self.strings_left, self.arrays_left = _MAX_STRINGS, _MAX_INNER_ARRAYS
 
-    def skip(self, length: int) -> None:
+    def take(self, length: int) -> bytearray:
         self.at += length
         if self.at > (have := len(self.data)):
             self.file.check_reaches(self.at)
@@ -65,9 +62,6 @@ class _Cursor:
                     f"{self.file} has a header larger than the limit of {_MAX_HEADER >> 20} MiB"
                 )
             self.data += self.file.read(have, min(self.at + have, self.file.size) - have)
-
-    def take(self, length: int) -> bytearray:
-        self.skip(length)
         return self.data[self.at - length : self.at]
 
     def scalar(self, code: str) -> Any:
@@ -86,34 +80,24 @@ class _Cursor:
                 f"{self.file} is damaged: the string before byte {self.at:,} is not UTF-8"
             ) from None
 
-    def value(self, type_id: int) -> Any:
+    def value(self, type_id: int, depth: int = 0) -> Any:
+        """Of arrays, only a short one of numbers is kept, such as one with an entry for a layer."""
         if type_id in _SCALARS:
             return self.scalar(_SCALARS[type_id])
         if type_id == _STRING:
             return self.string()
         if type_id != _ARRAY:
             raise ValueError(f"{self.file} is damaged: unknown value type before byte {self.at:,}")
-        return self.array()
-
-    def array(self, depth: int = 1) -> list[Any] | None:
-        """Only a short array of numbers, such as one for each layer, is kept."""
-        if (type_id := self.scalar("I")) in _SCALARS:
-            count, dtype = self.scalar("Q"), np.dtype(f"<{_SCALARS[type_id]}")
-            if count <= MAX_LAYERS:
-                return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
-            self.skip(count * dtype.itemsize)
-            return None
-        if depth > MAX_NESTING:
+        if depth == MAX_NESTING:
             raise ValueError(f"{self.file} is nested deeper than the limit of {MAX_NESTING} levels")
-        count = self.count("Q", self.strings_left if type_id == _STRING else self.arrays_left)
-        if type_id == _STRING:
-            self.strings_left -= count
-            for _ in range(count):
-                self.skip(int.from_bytes(self.take(8), "little"))
-        elif type_id == _ARRAY:
-            self.arrays_left -= count
-            for _ in range(count):
-                self.array(depth + 1)
-        else:
-            raise ValueError(f"{self.file} is damaged: unknown value type before byte {self.at:,}")
+        type_id, count = self.scalar("I"), self.count("Q", _MAX_HEADER)
+        if type_id in _SCALARS:
+            dtype = np.dtype(f"<{_SCALARS[type_id]}")
+            data = self.take(count * dtype.itemsize)
+            return np.frombuffer(data, dtype).tolist() if count <= MAX_LAYERS else None
+        for _ in range(count):
+            if type_id == _STRING:
+                self.take(int.from_bytes(self.take(8), "little"))
+            else:
+                self.value(type_id, depth + 1)
         return None

@@ -74,9 +74,8 @@ def cached_copy(repository: str, revision: str) -> Path | None:
     """The folder of whichever files have been downloaded from it."""
     download = require("huggingface_hub", "files").snapshot_download
     with suppress(FileNotFoundError):
-        return Path(
-            download(repository, revision=revision, local_files_only=True, ignore_patterns="*")
-        )
+        found = download(repository, revision=revision, local_files_only=True, ignore_patterns="*")
+        return Path(found)
     return None
 
 

@@ -73,9 +73,7 @@ def report_on(checkpoint: Checkpoint, other: Checkpoint | None = None) -> Inspec
         warnings = by_message(findings.warnings(checkpoint))
     notes = [*by_message(unknown), *(Finding(*note, ()) for note in checkpoint.notes)]
     if not layers:
-        notes.append(
-            Finding("no_weights", "no QK-norm weights were found, so no bound is known", ())
-        )
+        notes += [Finding("no_weights", "no QK-norm weights were found, so no bound is known", ())]
     name, offset = checkpoint.model.name, checkpoint.offset
     report = Inspection(checkpoint.source, name, offset, tuple(layers), warnings, tuple(notes))
     if not other:
@@ -92,10 +90,8 @@ def lines(report: Inspection) -> Iterator[str]:
     offset = report.weight_offset
     title = f"{report.source}: {report.family or 'an unknown family'}"
     if report.layers:
-        formula = (
-            "unknown" if offset is None else f"{offset:g} + weight" if offset else "the weight"
-        )
-        yield f"{title}, whose multiplier is {formula}"
+        formula = f"{offset:g} + weight" if offset else "the weight"
+        yield f"{title}, whose multiplier is {'unknown' if offset is None else formula}"
         yield from _table(report)
     else:
         yield title
@@ -108,7 +104,7 @@ def lines(report: Inspection) -> Iterator[str]:
             yield "The two checkpoints agree, to within rounding."
         if report.not_compared:
             settings = ", ".join(report.not_compared)
-            yield f"Not compared, since a file does not give it in a known form: {settings}"
+            yield f"Not compared, since it cannot be read from one of the files: {settings}"
 
 
 def _table(report: Inspection) -> Iterator[str]:

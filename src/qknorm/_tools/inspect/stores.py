@@ -4,7 +4,7 @@ import errno
 import os
 import re
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 from ..._util.texts import MAX_JSON_BYTES, parse_json, refuse_lfs_pointer
@@ -15,13 +15,27 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@((?:refs/\w+/)?[^/]+))?(?:/(.*
 _FILE_SUFFIXES = (".safetensors", ".gguf", ".json", ".bin", ".pt", ".pth")
 
 
-class Store(Protocol):
-    def label(self, name: str) -> str: ...
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def label(self, name: str) -> str:
+        return str(self.path / name)
+
     def size(self, name: str) -> int | None:
         """`None` if there is no such file."""
+        return (self.path / name).stat().st_size if (self.path / name).is_file() else None
 
-    def read(self, name: str, start: int, length: int) -> bytes: ...
-    def names(self) -> list[str]: ...
+    def read(self, name: str, start: int, length: int) -> bytes:
+        with (self.path / name).open("rb") as file:
+            file.seek(start)
+            return file.read(length)
+
+    def names(self) -> list[str]:
+        return sorted(os.listdir(self.path))
+
+
+Store: TypeAlias = Folder | Hub
 
 
 def json_in(store: Store, name: str) -> dict[str, Any]:
@@ -57,22 +71,3 @@ def locate(argument: str, source: object) -> tuple[Store, str | None, str | None
         if copy is None or not (copy / folder).is_dir():
             raise
         return Folder(copy / folder), name, f"read from the copy in {copy}, since {error}"
-
-
-class Folder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def label(self, name: str) -> str:
-        return str(self.path / name)
-
-    def size(self, name: str) -> int | None:
-        return (self.path / name).stat().st_size if (self.path / name).is_file() else None
-
-    def read(self, name: str, start: int, length: int) -> bytes:
-        with (self.path / name).open("rb") as file:
-            file.seek(start)
-            return file.read(length)
-
-    def names(self) -> list[str]:
-        return sorted(os.listdir(self.path))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._spec.settings import Array
+from ..._util.dtypes import numpy_dtype
 from ..._util.extras import require
 from .stores import Store
 
@@ -57,8 +58,7 @@ class Tensor(NamedTuple):
             raise ValueError(f"{what} has dtype {self.dtype}, but must have one of {[*DTYPES]}")
         if not 0 < count <= _MAX_WEIGHT:
             raise ValueError(f"{what} has {count:,} elements, but must have 1 to {_MAX_WEIGHT:,}")
-        name = DTYPES.get(self.dtype, "uint8")
-        storage = np.dtype(getattr(np, name, None) or getattr(require("ml_dtypes", "files"), name))
+        storage = numpy_dtype(DTYPES.get(self.dtype, "uint8"))
         if not in_blocks and count * storage.itemsize != self.end - self.start:
             raise ValueError(f"{what} is damaged: its bytes do not fill the shape {self.shape}")
         data = file if isinstance(file, bytes) else file.read(self.start, self.end - self.start)
