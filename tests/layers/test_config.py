@@ -85,7 +85,7 @@ def test_every_setting_is_read(load):
         ({"hidden_activation": "silu"}, "hidden_activation is 'silu'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ({"model_type": "gemma2"}, "model_type is 'gemma2'"),
-        ({"layer_types": ["full_attention"]}, "layer_types must list .* 34 kinds, but got 1"),
+        ({"layer_types": ["full_attention"]}, "layer_types must list .* 34 types, but got 1"),
         ({"layer_types": [["linear"]] * 34}, r"layer_types is \['linear'\]"),
         ({"sliding_window": None}, "lack sliding_window"),
         ({"hidden_size": "2560"}, "hidden_size must be an integer"),

@@ -284,11 +284,11 @@ BY_TYPE = {GLOBAL: {"rope_theta": 1e6}, LOCAL: None}
                 ("qwen3_vl", [8, -1, "2"], "3 or more counts"),
             ]
         ),
-        (QWEN | {"partial_rotary_factor": 0.5}, {}, "turns the whole head"),
+        (QWEN | {"partial_rotary_factor": 0.5}, {}, "rotates the whole head"),
         (SIZES | {"model_type": "phi", "partial_rotary_factor": 0.15}, {}, "gives 7"),
         (QWEN | {"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "pass length"),
         (QWEN | {"rope_scaling": LONGROPE}, {}, "pass length"),
-        (QWEN | {"rope_scaling": LONGROPE}, {"length": 9}, "24 entries, but RoPE turns 64"),
+        (QWEN | {"rope_scaling": LONGROPE}, {"length": 9}, "24 entries, but RoPE rotates 64"),
         (QWEN, {"length": 0}, "length must be at least 1"),
         (QWEN | {"rope_scaling": {"type": "xpos"}}, {}, "rope_scaling.rope_type must be one of"),
         (

@@ -267,7 +267,7 @@ WINDOW = {"attention.sliding_window": 8}
             HYBRID,
             QWEN35 | {"rope.dimension_count": 8},
             ("rotary_dim", EVERY),
-            "turns 8 and 4 channels",
+            "rotates 8 and 4 channels",
         ),
     ],
 )

@@ -46,7 +46,7 @@ def load_config(path: str | os.PathLike[str]) -> tuple[LayerConfig, ...]:
         layers, listed = model.layer_count(), Layer(model.values).listed("layer_types")
         if len(listed) not in (0, layers) or not layers:
             raise ValueError(
-                f"layer_types must list num_hidden_layers = {layers} kinds, but got {len(listed)}"
+                f"layer_types must list num_hidden_layers = {layers} types, but got {len(listed)}"
             )
         return tuple(_layer(describe(model, index)) for index in range(layers))
 

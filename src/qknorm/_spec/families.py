@@ -52,6 +52,7 @@ class Family:
 
 FAMILIES: dict[str, Family] = {}
 """By `model_type`, less any `_text`."""
+_KEYWORDS: dict[str, Fields] = {"": {}}
 
 
 def _row(
@@ -62,16 +63,21 @@ def _row(
     context: int | None = None,
     kv_heads: int | None = None,
     *gguf: Gguf,
+    like: str = "",
     **given: Any,
 ) -> None:
-    """A keyword is a field of `Family`, or else the default of a key. `eps` gives it a norm."""
+    """A keyword is a field of `Family`, or else the default of a key. `eps` gives it a norm.
+
+    A row that is `like` an earlier one starts from that one's keywords.
+    """
+    given = dict(_KEYWORDS.setdefault(names.split()[0], _KEYWORDS[like] | given))
     traits = {key: given.pop(key) for key in list(given) if key in Family.__dataclass_fields__}
-    traits["eps"] = given.pop("eps_key", Family.eps)
     traits = {"norm": eps and norm(), "partial": "partial_rotary_factor" in given} | traits
+    eps_key = given.pop("eps_key", Family.eps)  # None where the code has it as a constant
     given |= {"rope_theta": base, "head_dim": head_dim, "max_position_embeddings": context}
-    given |= {"num_key_value_heads": kv_heads, traits["eps"]: eps}
-    traits["eps"] = traits["eps"] or eps
-    FAMILIES.update(dict.fromkeys(names.split(), Family(defaults=given, gguf=gguf, **traits)))
+    given |= {"num_key_value_heads": kv_heads, eps_key: eps}
+    family = Family(defaults=given, gguf=gguf, eps=eps_key or eps, **traits)
+    FAMILIES.update(dict.fromkeys(names.split(), family))
 
 
 def _by_type(local: Config | None, full: Config | None) -> Fields:
@@ -83,17 +89,7 @@ def _scaling(rope_type: str, factor: int, length: int, **more: Any) -> Config:
     return {"rope_parameters": {"rope_type": rope_type, **sizes, **more}}
 
 
-def _local_or_no_window(layer: Layer) -> bool:
-    return layer.local or layer.values.get("sliding_window", True) is None
-
-
-def _scalar(layer: Layer) -> float:
-    key = "query_pre_attn_scalar"
-    return (layer.number(key) if key in layer.values else layer.head_dim) ** -0.5
-
-
 _local = attrgetter("local")
-_Row = dict[str, Any]
 _LINEAR, _CONV, _INDEXED = "linear_attention", "conv", "indexed_attention"
 _PATTERN, _INTERVAL = "sliding_window_pattern", "full_attention_interval"
 _HEADS = "num_attention_heads"
@@ -101,81 +97,62 @@ _FREQS, _SHARED = ("rope_freqs",), ("attention.shared_kv_layers",)
 _LOCAL_BASE, _SECTIONS = ("rope.freq_base_swa",), ("rope.dimension_sections",)
 _BASE, _PROPORTIONAL = {"rope_theta": 1e4}, {"rope_type": "proportional", "rope_theta": 1e6}
 _MLX_CONV = r"conv1d\.weight \(\d+, \d+, 1\)"
-_WIDE: _Row = {"norm": norm(extent="projection")}
-_NO_ROPE: _Row = {"rotates": lambda layer: False}
-_LAYER_NORM: _Row = {"eps_key": "layer_norm_eps", "norm": norm("qk_layernorm", kind="layer")}
-_GEMMA3: _Row = {"num_attention_heads": 8, "rope_local_base_freq": 1e4, "scales_global": True}
-_GEMMA3["own"] = lambda x: {"rope_theta": x.get("rope_local_base_freq")} if x.local else {}
-_GEMMA4: _Row = {"num_attention_heads": 8, "global_head_dim": 512, "own": rules.gemma4}
-_GEMMA4 |= {"layer_type": every(6), "ends_global": True, "query_scale": lambda layer: 1.0}
-_GEMMA4 |= _by_type(_BASE, _PROPORTIONAL | {"partial_rotary_factor": 0.25})
-_GEMMA3_SCALE: _Row = {"offset": 1.0, "query_pre_attn_scalar": 256, "query_scale": _scalar}
-_QWEN2_VL: _Row = {"layout": layouts.blocks, "default_mrope_section": (16, 24, 24)}
-_QWEN2_VL |= {"renamed": {"mrope": "default"}}
-_QWEN3_VL: _Row = {"layout": layouts.alternating, "default_mrope_section": (24, 20, 20)}
-_QWEN3_NEXT: _Row = {"offset": 1.0, "partial_rotary_factor": 0.25, "mlx": _MLX_CONV}
-_QWEN3_NEXT |= {"layer_type": every(4, _INTERVAL, _LINEAR)}
-_QWEN3_5: _Row = _QWEN3_NEXT | _QWEN3_VL | {"default_mrope_section": (11, 11, 10)}
-_QWEN4: _Row = _QWEN3_5 | {"partial_rotary_factor": None, "mlx": ""}
-_QWEN4 |= {"layer_type": every(4, _INTERVAL, _LINEAR, _INDEXED)}
-_GLM4V: _Row = {"layout": layouts.blocks, "default_mrope_section": (8, 12, 12), "partial": True}
-_HUNYUAN: _Row = {"alpha": True, "norm": norm(after_rope=True)}
-_EXAONE: _Row = {"layer_type": every(4, _PATTERN), "rotates": _local_or_no_window}
-_LFM: _Row = {"eps_key": "norm_eps", "renamed": {"rms_norm_eps": "norm_eps"}}
-_MUSE: _Row = {"weights": "none", "layer_type": lambda x: LOCAL if from_the_end(x) % 4 else GLOBAL}
-_MUSE |= {"rotates": lambda x: x.entry("layer_rope_theta", from_the_end(x) % 4)}
-_MUSE |= {"query_scale": lambda x: x.number("qk_scale_factor") * x.head_dim**-0.5}
-_MOLMO: _Row = {"renamed": {"layer_norm_eps": "rms_norm_eps"}}
-_MOLMO["norm"] = lambda x: {"extent": "projection"} if x.get("qk_norm_type") == "olmo" else {}
-_AXIAL: _Row = {"layout": layouts.axial}
-_AXIAL["renamed"] = {"axial": "default", "num_heads": "num_attention_heads"}
-_AXIAL["renamed"] |= {"depth": "num_hidden_layers"}
+_WIDE = norm(extent="projection")
 
 # fmt: off
 # The columns are the defaults of: rope_theta, head_dim, the eps, the context and the kv heads.
 _row("gemma3", 1e6, 256, 1e-6, 131_072, 4,
      Gguf("gemma3", 6, "own", needs_window=True, fixed=rules.gemma3_gguf),
-     Gguf("gemma-embedding", 6, "own"), layer_type=every(6, _PATTERN), **_GEMMA3, **_GEMMA3_SCALE)
-_row("t5gemma2 t5gemma2_decoder", 1e6, 256, 1e-6, 131_072, 4, layer_type=every(6, _PATTERN),
-     **_GEMMA3, **_GEMMA3_SCALE)
+     Gguf("gemma-embedding", 6, "own"), layer_type=every(6, _PATTERN), offset=1.0,
+     query_scale=rules.pre_attn_scalar, query_pre_attn_scalar=256, num_attention_heads=8,
+     own=rules.local_base, rope_local_base_freq=1e4, scales_global=True)
+_row("t5gemma2 t5gemma2_decoder", 1e6, 256, 1e-6, 131_072, 4, like="gemma3")
 _row("gemma3n", 1e6, 256, 1e-6, 32_768, 2, Gguf("gemma3n", 5, "own",
      fixed=lambda x: {"attention.shared_kv_layers": max(x.count("block_count") - 20, 0)}),
-     layer_type=every(5), query_scale=lambda x: 1.0, num_kv_shared_layers=15, **_GEMMA3)
+     like="gemma3", layer_type=every(5), offset=0.0, query_scale=lambda x: 1.0,
+     num_kv_shared_layers=15)
+_row("diffusion_gemma", 1e4, 256, 1e-6, 131_072, 4, layer_type=every(6), ends_global=True,
+     own=rules.gemma4, global_head_dim=512, num_attention_heads=8, query_scale=lambda x: 1.0,
+     attention_k_eq_v=True, **_by_type(_BASE, _PROPORTIONAL | {"partial_rotary_factor": 0.25}))
 _row("gemma4", 1e4, 256, 1e-6, 131_072, 4, Gguf("gemma4", 6, "own", reads=_FREQS + _SHARED),
-     num_kv_shared_layers=0, **_GEMMA4)
-_row("gemma4_unified", 1e4, 256, 1e-6, 262_144, 4, num_kv_shared_layers=0, **_GEMMA4)
-_row("diffusion_gemma", 1e4, 256, 1e-6, 131_072, 4, attention_k_eq_v=True, **_GEMMA4)
+     like="diffusion_gemma", attention_k_eq_v=False, num_kv_shared_layers=0)
+_row("gemma4_unified", 1e4, 256, 1e-6, 262_144, 4, like="gemma4")
 _row("embedding_gemma2", 1e4, 256, 1e-6, 262_144, 2, Gguf("gemma-embedding2", 6, "own"),
-     attention_k_eq_v=True, num_global_key_value_heads=1, **_GEMMA4 | {"num_attention_heads": 4}
-     | _by_type(_BASE, {"rope_theta": 1e6}) | {"layer_type": every(6, _PATTERN)})
+     like="diffusion_gemma", num_global_key_value_heads=1, num_attention_heads=4,
+     layer_type=every(6, _PATTERN), **_by_type(_BASE, {"rope_theta": 1e6}))
 _row("qwen3", 1e4, 128, 1e-6, 32_768, 32, Gguf("qwen3"))
 _row("qwen3_moe", 1e4, None, 1e-6, 32_768, 4, Gguf("qwen3moe"))
-_row("qwen3_vl", 5e5, 128, 1e-6, 128_000, 32, Gguf("qwen3vl"), **_QWEN3_VL)
-_row("qwen3_vl_moe", 5e5, None, 1e-6, 128_000, 16, Gguf("qwen3vlmoe"), **_QWEN3_VL)
-_row("qwen3_omni_moe", 1e6, None, 1e-6, 32_768, 4, **_QWEN3_VL)
-_row("qwen3_omni_moe_talker", 1e4, None, 1e-6, 32_768, 2, **_QWEN3_VL)
+_row("qwen3_vl", 5e5, 128, 1e-6, 128_000, 32, Gguf("qwen3vl"), layout=layouts.alternating,
+     default_mrope_section=(24, 20, 20))
+_row("qwen3_vl_moe", 5e5, None, 1e-6, 128_000, 16, Gguf("qwen3vlmoe"), like="qwen3_vl")
+_row("qwen3_omni_moe", 1e6, None, 1e-6, 32_768, 4, like="qwen3_vl")
+_row("qwen3_omni_moe_talker", 1e4, None, 1e-6, 32_768, 2, like="qwen3_vl")
 _row("qwen3_omni_moe_talker_code_predictor", 1e4, 128, 1e-6, 32_768, 8)
-_row("qwen3_next", 1e4, 256, 1e-6, 32_768, 2, Gguf("qwen3next"), **_QWEN3_NEXT)
-_row("qwen3_5", 1e4, 256, 1e-6, 32_768, 4, Gguf("qwen35"), **_QWEN3_5)
-_row("qwen3_5_moe", 1e4, 256, 1e-6, 32_768, 2, Gguf("qwen35moe"), **_QWEN3_5)
-_row("qwen4 qwen4_moe", 1e4, 256, 1e-6, 32_768, 2, **_QWEN4)
-_row("qwen4_exp", 1e4, 256, 1e-6, 32_768, 2, Gguf("qwen4exp"),
-     **_QWEN4 | {"mlx": rf"^model\.layers.*{_MLX_CONV}"})
-_row("olmo2", 1e4, None, 1e-5, 2048, None, Gguf("olmo2", 4, "plain", True), **_WIDE)
-_row("olmo3", 5e5, None, 1e-5, 2048, layer_type=every(4), scales_global=True, **_WIDE)
-_row("olmoe", 1e4, None, 1e-5, 4096, None, Gguf("olmoe"), extra_step="clip_qkv", **_WIDE)
-_row("flex_olmo", 5e5, None, 1e-6, 4096, **_WIDE)
-_row("olmo_hybrid", 1e4, None, 1e-6, 65_536, layer_type=every(4, "", _LINEAR), **_WIDE,
+_row("qwen3_next", 1e4, 256, 1e-6, 32_768, 2, Gguf("qwen3next"), offset=1.0, mlx=_MLX_CONV,
+     partial_rotary_factor=0.25, layer_type=every(4, _INTERVAL, _LINEAR))
+_row("qwen3_5", 1e4, 256, 1e-6, 32_768, 4, Gguf("qwen35"), like="qwen3_next",
+     layout=layouts.alternating, default_mrope_section=(11, 11, 10))
+_row("qwen3_5_moe", 1e4, 256, 1e-6, 32_768, 2, Gguf("qwen35moe"), like="qwen3_5")
+_row("qwen4 qwen4_moe", 1e4, 256, 1e-6, 32_768, 2, like="qwen3_5", partial_rotary_factor=None,
+     layer_type=every(4, _INTERVAL, _LINEAR, _INDEXED), mlx="")
+_row("qwen4_exp", 1e4, 256, 1e-6, 32_768, 2, Gguf("qwen4exp"), like="qwen4",
+     mlx=rf"^model\.layers.*{_MLX_CONV}")
+_row("olmo2", 1e4, None, 1e-5, 2048, None, Gguf("olmo2", 4, "plain", True), norm=_WIDE)
+_row("olmo3", 5e5, None, 1e-5, 2048, layer_type=every(4), scales_global=True, norm=_WIDE)
+_row("olmoe", 1e4, None, 1e-5, 4096, None, Gguf("olmoe"), extra_step="clip_qkv", norm=_WIDE)
+_row("flex_olmo", 5e5, None, 1e-6, 4096, norm=_WIDE)
+_row("olmo_hybrid", 1e4, None, 1e-6, 65_536, layer_type=every(4, "", _LINEAR), norm=_WIDE,
      rotates=lambda x: x.get("rope_parameters", {}).get("rope_theta", x.get("rope_theta")))
-_row("molmo2", 1e4, 128, 1e-6, 36_864, 8, own=rules.molmo2, **_MOLMO)
-_row("molmo3", 5e6, 128, 1e-6, 16_384, 8, **_MOLMO)
-_row("minimax_m2", 5e6, 128, 1e-6, 196_608, 8, Gguf("minimax-m2"), partial=True, **_WIDE,
+_row("molmo3", 5e6, 128, 1e-6, 16_384, 8, renamed={"layer_norm_eps": "rms_norm_eps"},
+     norm=lambda x: _WIDE(x) if x.get("qk_norm_type") == "olmo" else {})
+_row("molmo2", 1e4, 128, 1e-6, 36_864, 8, like="molmo3", own=rules.molmo2)
+_row("minimax_m2", 5e6, 128, 1e-6, 196_608, 8, Gguf("minimax-m2"), partial=True, norm=_WIDE,
      own=rules.minimax)
 _row("minimax_m3_vl", 5e6, 128, 1e-6, 524_288, 4, Gguf("minimax-m3"), offset=1.0, partial=True)
 _row("step3p5 step3p7", 1e4, 128, 1e-5, 128_000, 8,
      Gguf("step35", 1, "own", reads=_FREQS, fixed=rules.step3_gguf), offset=1.0, partial=True,
      renamed={"num_attention_groups": "num_key_value_heads"}, scales_global=True, own=rules.step3,
-     query_scale=_scalar, mlx=r"\.switch_mlp\.")
+     query_scale=rules.pre_attn_scalar, mlx=r"\.switch_mlp\.")
 _row("llama4", 5e5, 128, 1e-5, 131_072, 8,
      Gguf("llama4", 4, needs_window=True, reads=_FREQS + _LOCAL_BASE, fixed=rules.llama4_gguf),
      use_qk_norm=True, weights="none", interleaved=True, rotates=rules.llama4_rotates,
@@ -190,10 +167,10 @@ _row("afmoe", 1e4, 128, 1e-5, 16_384, None, Gguf("afmoe", 4, needs_window=True, 
      layer_type=every(4, "global_attn_every_n_layers"), rotates=_local)
 _row("exaone4 exaone4_5", 1e4, None, 1e-5, 2048, 32, Gguf("exaone4", 4, needs_window=True,
      reads=_FREQS, fixed=lambda x: {"attention.sliding_window": x.get("block_count") == 64}),
-     **_EXAONE)
-_row("exaone_moe", 1e4, None, 1e-5, 2048, 32, Gguf("exaone-moe", 4, reads=_FREQS), **_EXAONE)
-_row("kolibri1", 1e4, 128, 1e-6, 262_144, 4, Gguf("kolibri1", 5), layer_type=every(5),
-     rotates=_local_or_no_window)
+     layer_type=every(4, _PATTERN), rotates=rules.local_or_no_window)
+_row("exaone_moe", 1e4, None, 1e-5, 2048, 32, Gguf("exaone-moe", 4, reads=_FREQS), like="exaone4")
+_row("kolibri1", 1e4, 128, 1e-6, 262_144, 4, Gguf("kolibri1", 5), like="exaone4",
+     layer_type=every(5))
 _row("kolibri1_1", 1e4, 128, 1e-6, 262_144, 4, layer_type=every(5, last=_INDEXED), rotates=_local,
      own=rules.kolibri)
 _row("flint", 1e4, 128, 1e-6, 262_144, 4, Gguf("flint", 4, reads=("attention.rope_pattern",)),
@@ -215,23 +192,27 @@ _row("lara_mini", 1e4, 128, 1e-6, 131_072, 4, rotates=_local,
 _row("lfm2", 1e6, None, 1e-5, 128_000, 8, Gguf("lfm2"), eps_key="norm_eps",
      layer_type=lambda x: GLOBAL if x.index in x.get("full_attn_idxs", [x.index]) else _CONV)
 _row("lfm2_moe", 1e6, None, 1e-5, 128_000, 8, Gguf("lfm2moe"), eps_key="norm_eps")
-_row("lfm3", 1e6, 128, 1e-5, 128_000, 4, Gguf("lfm3", 1, "own", reads=_FREQS), **_LFM,
+_row("lfm3", 1e6, 128, 1e-5, 128_000, 4, Gguf("lfm3", 1, "own", reads=_FREQS),
+     eps_key="norm_eps", renamed={"rms_norm_eps": "norm_eps"},
      layer_type=lambda x: cycle(LOCAL, _CONV, GLOBAL, _CONV)(x) if x.index else _CONV,
      **_by_type(_BASE, _PROPORTIONAL | {"partial_rotary_factor": 0.5}))
 _row("hunyuan_v1_dense", 1e4, None, 1e-5, 2048, None, Gguf("hunyuan-dense",
-     reads=("rope.scaling.alpha",)), **_HUNYUAN)
-_row("hunyuan_v1_moe", 1e4, None, 1e-5, 2048, None, Gguf("hunyuan-moe"), **_HUNYUAN)
-_row("hunyuan_vl", 1e4, None, 1e-5, 2048, layout=layouts.hunyuan, **_HUNYUAN, renamed={
-     "xdrope": "dynamic", "xdrope_section": "mrope_section", "attention_head_dim": "head_dim"})
+     reads=("rope.scaling.alpha",)), alpha=True, norm=norm(after_rope=True))
+_row("hunyuan_v1_moe", 1e4, None, 1e-5, 2048, None, Gguf("hunyuan-moe"), like="hunyuan_v1_dense")
+_row("hunyuan_vl", 1e4, None, 1e-5, 2048, like="hunyuan_v1_dense", layout=layouts.hunyuan,
+     renamed={"xdrope": "dynamic", "xdrope_section": "mrope_section",
+              "attention_head_dim": "head_dim"})
 _row("hy_v3", 11_158_840, 128, 1e-5, 131_072, 8, Gguf("hy_v3"))
 _row("dots1", 1e4, None, 1e-6, 2048, 32, Gguf("dots1"))
 _row("doge", 1e4, None, 1e-6, 2048)
 _row("glm4_moe", 1e4, None, 1e-5, 131_072, 8, Gguf("glm4moe", reads=_SECTIONS),
      norm=norm("use_qk_norm"), partial_rotary_factor=0.5)
 _row("muse_glimmer", 1e4, 128, 1e-5, 131_072, 2, qk_scale_factor=3.87, num_hidden_layers=52,
-     **_MUSE)
+     query_scale=lambda x: x.number("qk_scale_factor") * x.head_dim**-0.5, weights="none",
+     layer_type=lambda x: LOCAL if from_the_end(x) % 4 else GLOBAL,
+     rotates=lambda x: x.entry("layer_rope_theta", from_the_end(x) % 4))
 _row("muse_spark", 1e4, 64, 1e-5, 1_048_576, 16, qk_scale_factor=5.4730064863875,
-     num_hidden_layers=62, rope_parameters={"rope_theta": 5e5}, **_MUSE)
+     num_hidden_layers=62, rope_parameters={"rope_theta": 5e5}, like="muse_glimmer")
 _row("muse_glimmer_assistant", 5e5, 128, 1e-5, 131_072, 8, layer_type=cycle(LOCAL))
 _row("nanochat", 1e4, None, 1e-6, 2048, norm=norm(after_rope=True), weights="none",
      layout=layouts.backwards)
@@ -242,7 +223,7 @@ _row("neomme", None, 64, 1e-6, 16_384, 4, eps_key="norm_eps", weights="none", sc
      layout=layouts.rows_and_columns)
 _row("inkling", 1e4, 128, 1e-6, 131_072, 8, own=rules.inkling, query_scale=lambda x: 1 / x.head_dim,
      layer_type=rules.inkling_type, renamed={"model_max_length": "max_position_embeddings"},
-     extra_step="log_scaling_n_floor", **_NO_ROPE)
+     extra_step="log_scaling_n_floor", rotates=lambda x: False)
 _row("mllama mllama_text_model", 5e5, None, 1e-5, 131_072, 8, rotates=lambda x: x.type != CROSS,
      layer_type=lambda x: CROSS if x.index in x.get("cross_attention_layers", range(3, 40, 5))
      else GLOBAL, norm=lambda x: {} if x.type == CROSS else None)
@@ -253,28 +234,30 @@ _row("idefics", 1e4, None, 1e-6, 2048, norm=norm("qk_layer_norms"), num_hidden_l
 # With a LayerNorm.
 _row("cohere", 5e5, None, 1e-5, 8192, None, Gguf("command-r", fixed=lambda x: {"use_qk_norm":
      x.count("block_count") >= 64}), interleaved=True, weights="for each head",
-     **_LAYER_NORM | {"norm": norm("use_qk_norm", kind="layer")})
+     eps_key="layer_norm_eps", norm=norm("use_qk_norm", kind="layer"))
 _row("chameleon", 1e4, None, 1e-5, 4096, 32, eps_key=None, norm=norm(kind="layer"),
      weights="for each head")
-_row("stablelm", 1e4, None, 1e-5, 4096, 32, Gguf("stablelm"), weights="for each head",
-     partial_rotary_factor=0.25, **_LAYER_NORM)
-_row("phi", 1e4, None, 1e-5, 2048, partial_rotary_factor=0.5, **_LAYER_NORM)
-_row("persimmon", 1e4, None, 1e-5, 16_384, partial_rotary_factor=0.5, qk_layernorm=True,
-     **_LAYER_NORM)
+_row("phi", 1e4, None, 1e-5, 2048, partial_rotary_factor=0.5, eps_key="layer_norm_eps",
+     norm=norm("qk_layernorm", kind="layer"))
+_row("persimmon", 1e4, None, 1e-5, 16_384, like="phi", qk_layernorm=True)
+_row("stablelm", 1e4, None, 1e-5, 4096, 32, Gguf("stablelm"), like="phi", weights="for each head",
+     partial_rotary_factor=0.25)
 _row("esmc", 1e4, None, 1e-5, 2048, eps_key=None, norm=norm(kind="layer", extent="projection"))
 # Parts for images and sound, by the model_type of their own section of a config.
-_row("glm_ocr_vision glm5_next_vision dots3_note_vision_encoder", 1e4, None, 1e-5, **_AXIAL)
-_row("lfm3_vl_vision", 1e6, None, 1e-5, None, 8, eps_key="norm_eps", **_AXIAL,
+_row("glm_ocr_vision glm5_next_vision dots3_note_vision_encoder", 1e4, None, 1e-5,
+     renamed={"axial": "default", "num_heads": _HEADS, "depth": "num_hidden_layers"},
+     layout=layouts.axial)
+_row("lfm3_vl_vision", 1e6, None, 1e-5, None, 8, eps_key="norm_eps", like="glm_ocr_vision",
      layer_type=lambda x: cycle(GLOBAL, _CONV)(x) if x.index else _CONV)
-_row("internvl_vision qianfan_ocr_vision", eps=1e-6, eps_key=None, **_NO_ROPE,
+_row("internvl_vision qianfan_ocr_vision", eps=1e-6, eps_key=None, rotates=lambda x: False,
      norm=norm("use_qk_norm", extent="projection"))
-_row("janus_vision_model", eps=1e-5, eps_key=None, norm=norm("use_qk_norm", kind="layer"),
-     **_NO_ROPE)
+_row("janus_vision_model", eps=1e-5, like="internvl_vision", norm=norm("use_qk_norm", kind="layer"))
 _row("pe_audio_encoder pe_video_encoder pe_audio_video_encoder", 2e4, 128, 1e-5, 10_000,
      interleaved=True)
 _row("cohere_asr_v2_encoder", 1e4, None, 2.44140625e-10, 5000)
 _row("cohere_asr_v2_decoder", 1e4, 128, 2.44140625e-10, 4096, 4)
-_row("liquid_codec_encoder liquid_codec_decoder", 1e6, 64, 1e-5, 131_072, 2, **_LFM,
+_row("liquid_codec_encoder liquid_codec_decoder", 1e6, 64, 1e-5, 131_072, 2,
+     eps_key="norm_eps", renamed={"rms_norm_eps": "norm_eps"},
      layer_type=lambda x: _CONV if x.index % 2 or not x.index or not from_the_end(x) else GLOBAL)
 _row("nemotron3_5_transcribe_asr_audio nemotron3_5_transcribe_word_timestamp", 1e4, None, 1e-5,
      5000, eps_key=None, norm=norm(kind="layer"), partial_rotary_factor=0.5)
@@ -296,14 +279,15 @@ _row("ernie4_5", 5e5, 128, interleaved=True)
 _row("ernie4_5_moe", 5e5, interleaved=True)
 _row("helium", 1e5, 128, interleaved=True)
 _row("glm glm4", 1e4, 128, partial_rotary_factor=0.5, interleaved=True)
-_row("qwen2_vl qwen2_5_vl qwen2_5_omni", 1e6, **_QWEN2_VL)
-_row("qwen2_5_omni_talker", 1e6, 128, **_QWEN2_VL)
-_row("paddleocr_vl", 5e5, 128, **_QWEN2_VL)
-_row("cosmos3_edge", 1e8, 128, **_QWEN3_VL)
-_row("cohere_compass", **_QWEN3_VL, **_by_type(None, None))
-_row("glm4v glm_ocr", interleaved=True, **_GLM4V)
-_row("glm_image", **_GLM4V)
-_row("glm4v_moe", partial_rotary_factor=0.5, **_GLM4V)
+_row("qwen2_vl qwen2_5_vl qwen2_5_omni", 1e6, layout=layouts.blocks, renamed={"mrope": "default"},
+     default_mrope_section=(16, 24, 24))
+_row("qwen2_5_omni_talker", 1e6, 128, like="qwen2_vl")
+_row("paddleocr_vl", 5e5, 128, like="qwen2_vl")
+_row("cosmos3_edge", 1e8, 128, like="qwen3_vl")
+_row("cohere_compass", like="qwen3_vl", **_by_type(None, None))
+_row("glm_image", layout=layouts.blocks, default_mrope_section=(8, 12, 12), partial=True)
+_row("glm4v glm_ocr", like="glm_image", interleaved=True)
+_row("glm4v_moe", like="glm_image", partial_rotary_factor=0.5)
 _row("ernie4_5_vl_moe", 5e5, interleaved=True, layout=layouts.ernie,
      default_mrope_section=(22, 22, 20))
 # fmt: on

@@ -35,6 +35,19 @@ def norm(switch: str = "", **fields: Any) -> Callable[[Layer], Config | None]:
     return lambda layer: fields if not switch or layer.get(switch) else None
 
 
+def local_or_no_window(layer: Layer) -> bool:
+    return layer.local or layer.values.get("sliding_window", True) is None
+
+
+def pre_attn_scalar(layer: Layer) -> float:
+    key = "query_pre_attn_scalar"
+    return (layer.number(key) if key in layer.values else layer.head_dim) ** -0.5
+
+
+def local_base(layer: Layer) -> Config:
+    return {"rope_theta": layer.get("rope_local_base_freq")} if layer.local else {}
+
+
 def gemma3_gguf(layer: Layer) -> Config:
     """The file has no query scale, so llama.cpp knows the 27B model by its depth."""
     if layer.get("block_count") != 62:
@@ -52,8 +65,9 @@ def gemma4(layer: Layer) -> Config:
 
 
 def llama4_rotates(layer: Layer) -> bool:
-    usual = every(4, "no_rope_layer_interval")(layer) != GLOBAL
-    return bool(layer.entry("no_rope_layers", usual))
+    if layer.index < 0:
+        return layer.type != GLOBAL
+    return bool(layer.entry("no_rope_layers", every(4, "no_rope_layer_interval")(layer) != GLOBAL))
 
 
 def llama4(layer: Layer) -> Config:

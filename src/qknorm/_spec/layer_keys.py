@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from .._util.texts import count_in
 from .._util.values import count, number, type_name
 
 Config: TypeAlias = Mapping[str, Any]
@@ -12,7 +11,6 @@ Config: TypeAlias = Mapping[str, Any]
 GLOBAL, LOCAL = "full_attention", "sliding_attention"
 CHUNKED, CROSS = "chunked_attention", "cross_attention"
 MAX_LAYERS, _MAX_HEAD_DIM = 10_000, 1 << 16
-EVERY_PATTERN = 12  # so many layers show each type, where their number is not known
 
 
 class UnknownSettingError(ValueError):
@@ -28,16 +26,17 @@ class Layer:
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]
 
-    def _given(self, key: str) -> Config:
-        if self.get(key) is None:
+    def needed(self, key: str, default: Any = None) -> Any:
+        if (value := self.get(key, default)) is None:
             raise UnknownSettingError(f"the settings lack {key}")
-        return self.values
+        return value
 
-    def count(self, key: str, default: int = 0) -> int:
-        return default if default and self.get(key) is None else count_in(self._given(key), key)
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.needed(key, default)  # some tools write 256 as 256.0
+        return count(key, int(value) if isinstance(value, float) and value.is_integer() else value)
 
     def number(self, key: str, sign: Literal["positive", "non-negative"] = "positive") -> float:
-        return number(key, self._given(key)[key], sign)
+        return number(key, self.needed(key), sign)
 
     def listed(self, key: str) -> Sequence[Any]:
         if not isinstance(found := self.get(key, []), (list, tuple)):

@@ -10,6 +10,7 @@ from .._util.values import type_name
 from .families import FAMILIES, Family
 from .layer_keys import GLOBAL, MAX_LAYERS, Config, Layer
 
+_EVERY_TYPE = 12  # so many layers show each type, where their number is not known
 UNKNOWN_FAMILY = Family(partial=True, renamed={"norm_eps": "rms_norm_eps"})
 
 
@@ -40,6 +41,9 @@ class Model:
         layer = Layer(self.values, index, layer_type or self.layer_type(index))
         own = {**self.family.own(layer), **self._per_layer.get(str(index).lstrip("0"), {})}
         return replace(layer, values={**self.values, **own})
+
+    def attention_layers(self) -> list[Layer]:
+        return [x for x in map(self.layer, range(self.layer_count() or _EVERY_TYPE)) if x.attends]
 
     @cached_property
     def _per_layer(self) -> dict[str, Config]:
@@ -73,9 +77,10 @@ def read_model(config: Any, name: str | None = None) -> Model:
     return Model(name, family, values, "".join(decoder))
 
 
-def part_with_qk_norm(config: Config) -> Model | None:
-    """The first section of a config that is known to have one, such as a vision tower."""
-    for key, x in sorted(config.items(), reverse=True):  # an encoder before a decoder
+def part_with_qk_norm(config: Config, model: Model) -> Model:
+    """Its language `model`, or else the first section known to have one, such as a vision tower."""
+    sections = sorted(config.items(), reverse=True)  # an encoder before a decoder
+    for key, x in () if model.family.norm else sections:
         if isinstance(x, Mapping) and "model_type" in x and (part := read_model(x)).family.norm:
             return replace(part, part=key)
-    return None
+    return model

@@ -8,7 +8,7 @@ from dataclasses import replace
 from .._util.texts import section
 from .._util.values import choice, count
 from .families import FAMILIES, Family
-from .layer_keys import CHUNKED, CROSS, EVERY_PATTERN, GLOBAL, LOCAL, Config, Layer
+from .layer_keys import CHUNKED, CROSS, GLOBAL, LOCAL, Config, Layer
 from .model_config import UNKNOWN_FAMILY, Model, read_model
 from .rope_scaling import ROPE_TYPES, Fields, Parameters, stretched_base
 
@@ -62,8 +62,7 @@ def _chosen_layers(model: Model, given: str | int | None) -> list[Layer]:
         if count("layer_type", given, least=0) >= (model.layer_count() or given + 1):
             raise ValueError(f"layer_type is {given}, but there are {model.layer_count()} layers")
         return [model.layer(given)]
-    layers = [model.layer(index) for index in range(model.layer_count() or EVERY_PATTERN)]
-    layers = [layer for layer in layers if layer.attends and layer.type != CROSS]
+    layers = [layer for layer in model.attention_layers() if layer.type != CROSS]
     if given is None:
         return layers or [model.layer(layer_type=GLOBAL)]
     choice("layer_type", given, tuple(sorted({GLOBAL, LOCAL, CHUNKED, *(x.type for x in layers)})))
@@ -125,11 +124,12 @@ def fields_of(family: Family, p: Parameters) -> Fields:
     rope_type = choice(f"{p.name}.rope_type", p.values["rope_type"], tuple(ROPE_TYPES))
     if rope_type == "default" and p.share != 1 and not family.partial:
         raise ValueError(
-            f"partial_rotary_factor is {p.share}, but this model_type turns the whole head all "
+            f"partial_rotary_factor is {p.share}, but this model_type rotates the whole head all "
             "the same: remove one of the two"
         )
     try:
         fields = ROPE_TYPES[rope_type](p) | {"interleaved": family.interleaved}
-        return fields | family.layout(p, fields)
+        fields |= family.layout(p, fields)
     except ArithmeticError as error:
         raise ValueError(f"{p.name} gives no {rope_type} frequencies: {error}") from None
+    return {key: x for key, x in fields.items() if key != "base" or not fields.get("frequencies")}

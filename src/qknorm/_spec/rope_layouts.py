@@ -61,13 +61,8 @@ def rows_and_columns(p: Parameters, fields: Fields) -> Fields:
 def axial(p: Parameters, fields: Fields) -> Fields:
     """An image's rows have the first half of the pairs, and its columns the second."""
     half = unscaled(p.base, p.rotary_dim // 2).tolist()
-    return given(half * 2) | {"axes": np.repeat([0, 1], len(half))}
+    return {"frequencies": half * 2, "axes": np.repeat([0, 1], len(half))}
 
 
 def backwards(p: Parameters, fields: Fields) -> Fields:
-    return given([-x for x in frequencies(p, fields)])
-
-
-def given(frequencies: list[float]) -> Fields:
-    """Beside frequencies, a `Rope` must have its default base."""
-    return {"frequencies": frequencies, "base": 10_000}
+    return {"frequencies": [-x for x in frequencies(p, fields)]}

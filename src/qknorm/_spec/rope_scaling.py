@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.values import flag, number, numbers_in
+from .._util.values import each, flag, number
 from .layer_keys import Config, Layer
 
 Fields: TypeAlias = dict[str, Any]
@@ -57,7 +57,7 @@ class Parameters:
     def rotary_dim(self) -> int:
         if (size := int(self.layer.head_dim * self.share)) % 2 or not size:
             raise ValueError(
-                f"RoPE turns pairs of channels, but partial_rotary_factor = {self.share} of "
+                f"RoPE rotates pairs of channels, but partial_rotary_factor = {self.share} of "
                 f"head_dim = {self.layer.head_dim} gives {size}"
             )
         return size
@@ -84,10 +84,6 @@ def _default(p: Parameters) -> Fields:
     return {"base": p.base, "rotary_dim": None if p.share == 1 else p.rotary_dim}
 
 
-def _linear(p: Parameters) -> Fields:
-    return _default(p) | {"factor": p.positive("factor")}
-
-
 def stretched_base(p: Parameters, divisor: float) -> float:
     """The base under which the slowest pair is `divisor` times slower."""
     return p.base * divisor ** (p.rotary_dim / (p.rotary_dim - 2))
@@ -112,19 +108,19 @@ def _slowed(frequencies: NDArray[np.float64], factor: float, part: Any) -> list[
 
 
 def _llama3(p: Parameters) -> Fields:
-    """Pairs that make few turns over the trained length are slowed."""
+    """Pairs that make few revolutions over the trained length are slowed."""
     frequencies = unscaled(p.base, p.rotary_dim)
-    turns = frequencies * p.trained_length / math.tau
+    revolutions = frequencies * p.trained_length / math.tau
     few, many = p.positive("low_freq_factor"), p.positive("high_freq_factor")
-    part = (many - turns) / (many - few) if many > few else turns < few
+    part = (many - revolutions) / (many - few) if many > few else revolutions < few
     return {"frequencies": _slowed(frequencies, p.positive("factor"), part)}
 
 
 def _yarn(p: Parameters) -> Fields:
     """The same, along a ramp over the pairs' indices, and with longer vectors."""
 
-    def pair_that_makes(turns: float) -> float:
-        return p.rotary_dim / 2 * math.log(p.trained_length / (math.tau * turns), p.base)
+    def pair_that_makes(revolutions: float) -> float:
+        return p.rotary_dim / 2 * math.log(p.trained_length / (math.tau * revolutions), p.base)
 
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(p.stretch, 1))
@@ -150,21 +146,17 @@ def _longrope(p: Parameters) -> Fields:
     """Each pair has a divisor for sequences up to the trained length, and one for longer ones."""
     key = "long_factor" if p.needed_length() > p.trained_length else "short_factor"
     name, pairs = f"{p.name}.{key}", p.rotary_dim // 2
-    given = numbers_in(name, p.values.get(key))
-    if len(given) != pairs:
-        raise ValueError(f"{name} has {len(given)} entries, but RoPE turns {pairs} pairs")
-    divisors = np.array([number(f"each of {name}", divisor, "positive") for divisor in given])
-    if p.values.get("attention_factor") is None:
+    if len(divisors := each(name, p.values.get(key), number, "positive")) != pairs:
+        raise ValueError(f"{name} has {len(divisors)} entries, but RoPE rotates {pairs} pairs")
+    if (magnitude := p.values.get("attention_factor")) is None:
         magnitude = math.sqrt(1 + math.log(max(p.stretch, 1), p.trained_length))
-    else:
-        magnitude = p.positive("attention_factor")
-    frequencies = unscaled(p.base, p.rotary_dim) / divisors
-    return {"frequencies": frequencies.tolist(), "magnitude": magnitude}
+    frequencies = (unscaled(p.base, p.rotary_dim) / divisors).tolist()
+    return {"frequencies": frequencies, "magnitude": p.positive("attention_factor", magnitude)}
 
 
 ROPE_TYPES: dict[str, Callable[[Parameters], Fields]] = {
     "default": _default,
-    "linear": _linear,
+    "linear": lambda p: _default(p) | {"factor": p.positive("factor")},
     "dynamic": _dynamic,
     "proportional": _proportional,
     "llama3": _llama3,

@@ -2,31 +2,33 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from .._util.values import choice, count, flag, items_in, number, numbers_in, type_name
+from .._util.values import choice, count, each, flag, number, type_name
 from .rope_config import rope_fields
 
 Array: TypeAlias = Any
 """A NumPy, PyTorch or JAX array."""
 
 
-def _set(settings: object, name: str, value: object) -> None:
-    object.__setattr__(settings, name, value)
+def _check(settings: object, name: str, check: Callable[..., object], *limits: object) -> None:
+    """Keeps the plain Python value that `check` returns."""
+    object.__setattr__(settings, name, check(name, getattr(settings, name), *limits))
 
 
 def _check_pairing(rope: "Rope | RopeTable") -> None:
     flag("interleaved", rope.interleaved)
     if rope.rotary_dim is not None:
-        _set(rope, "rotary_dim", count("rotary_dim", rope.rotary_dim))
+        _check(rope, "rotary_dim", count)
         if rope.rotary_dim % 2:
             raise ValueError(f"rotary_dim must be even, but got {rope.rotary_dim}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
-    """Rotary embedding: pair `i` turns by `position / factor / base ** (2 * i / rotary_dim)`.
+    """Rotary embedding: pair `i` has the angle `position / factor / base ** (2 * i / rotary_dim)`.
 
     Attributes:
         rotary_dim: How many leading channels rotate. `None` is the whole head.
@@ -34,8 +36,8 @@ class Rope:
         frequencies: Each pair's angle per position, in place of the powers of `base`. They are
             kept as a tuple, and set `rotary_dim`.
         magnitude: Multiplies the cosines and sines, as YaRN's attention factor does.
-        axes: For each pair, which of a token's several positions turns it, as in M-RoPE. They are
-            kept as a tuple.
+        axes: For each pair, which of a token's several positions rotates it, as in M-RoPE. They
+            are kept as a tuple. Such positions have `max(axes) + 1` rows.
     """
 
     base: float = 10_000.0
@@ -47,20 +49,18 @@ class Rope:
     axes: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
-        _set(self, "base", number("base", self.base, "positive"))
-        _set(self, "factor", number("factor", self.factor, "positive"))
-        _set(self, "magnitude", number("magnitude", self.magnitude, "positive"))
+        for name in ("base", "factor", "magnitude"):
+            _check(self, name, number, "positive")
         _check_pairing(self)
         if self.frequencies is not None:
             self._check_frequencies()
         if self.axes is not None:
-            items = items_in("axes", self.axes)
-            _set(self, "axes", tuple(count(name, x, least=0) for name, x in items))
+            _check(self, "axes", each, count, 0)
             if self.rotary_dim is not None:
                 rotated_channels(self, self.rotary_dim)
 
     def _check_frequencies(self) -> None:
-        frequencies = numbers_in("frequencies", self.frequencies)
+        frequencies = each("frequencies", self.frequencies, number, "any")
         if self.base != Rope.base:
             raise ValueError(f"base is {self.base}, but would have no effect beside frequencies")
         if self.rotary_dim not in (None, 2 * len(frequencies)):
@@ -68,17 +68,17 @@ class Rope:
                 f"frequencies has {len(frequencies)} values, but rotary_dim is {self.rotary_dim}, "
                 f"which needs one for each of {self.rotary_dim // 2} pairs"
             )
-        _set(self, "frequencies", frequencies)
-        _set(self, "rotary_dim", 2 * len(frequencies))
+        object.__setattr__(self, "frequencies", frequencies)
+        object.__setattr__(self, "rotary_dim", 2 * len(frequencies))
 
     @classmethod
     def from_config(
-        cls, config: object, layer_type: str | None = None, length: int | None = None
+        cls, config: object, layer_type: str | int | None = None, length: int | None = None
     ) -> "Rope":
         """The RoPE of a transformers model, from its config or the dict of its `config.json`.
 
         Args:
-            layer_type: Such as `"sliding_attention"`. Needed where kinds of layer differ in RoPE.
+            layer_type: Such as `"sliding_attention"`, or an index. Needed where layers differ.
             length: The sequence's largest position plus 1. Needed for dynamic RoPE and longrope.
 
         Raises:
@@ -144,10 +144,9 @@ def _check_table(name: str, table: Array) -> None:
 @functools.cache
 def register_table_with_jax() -> None:
     """Called once JAX is in use, since importing qknorm must not import it."""
-    for kind in (RopeTable, FullTable):
-        sys.modules["jax"].tree_util.register_dataclass(
-            kind, ["cos", "sin"], ["rotary_dim", "interleaved"]
-        )
+    register = sys.modules["jax"].tree_util.register_dataclass
+    for table in (RopeTable, FullTable):
+        register(table, ["cos", "sin"], ["rotary_dim", "interleaved"])
 
 
 def checked_eps(eps: object) -> float:
@@ -179,8 +178,8 @@ class Norm:
 
     def __post_init__(self) -> None:
         choice("kind", self.kind, ("rms", "layer"))
-        _set(self, "eps", checked_eps(self.eps))
-        _set(self, "weight_offset", number("weight_offset", self.weight_offset, "any"))
+        object.__setattr__(self, "eps", checked_eps(self.eps))
+        _check(self, "weight_offset", number, "any")
         choice("extent", self.extent, ("head", "projection"))
         flag("after_rope", self.after_rope)
 
@@ -194,13 +193,13 @@ def check_norm(norm: object, name: str = "norm") -> None:
 
 
 def rotated_channels(rope: Rope | RopeTable | None, head_dim: int) -> int:
-    """How many channels of a head `rope` turns."""
+    """How many channels of a head `rope` rotates."""
     if rope is None:
         return 0
     rotated = head_dim if rope.rotary_dim is None else rope.rotary_dim
     if rotated % 2:
         raise ValueError(
-            f"RoPE turns pairs of channels, but head_dim is {head_dim}: "
+            f"RoPE rotates pairs of channels, but head_dim is {head_dim}: "
             "use an even head_dim, or set an even rotary_dim"
         )
     if rotated > head_dim:
@@ -240,22 +239,22 @@ class LayerConfig:
 
     def __post_init__(self) -> None:
         for name in ("embed_dim", "hidden_dim", "num_heads", "num_kv_heads", "head_dim"):
-            _set(self, name, count(name, getattr(self, name)))
+            _check(self, name, count)
         if self.num_heads % self.num_kv_heads:
             raise ValueError(
                 f"num_heads is {self.num_heads}, but it must be a multiple of num_kv_heads, "
                 f"which is {self.num_kv_heads}"
             )
-        _set(self, "query_scale", number("query_scale", self.query_scale, "any"))
+        _check(self, "query_scale", number, "any")
         if self.rope is not None and not isinstance(self.rope, Rope):
             raise TypeError(f"rope must be a Rope or None, but got {type_name(self.rope)}")
         rotated_channels(self.rope, self.head_dim)
         if self.window is not None:
-            _set(self, "window", count("window", self.window))
+            _check(self, "window", count)
         if self.soft_cap is not None:
-            _set(self, "soft_cap", number("soft_cap", self.soft_cap, "positive"))
+            _check(self, "soft_cap", number, "positive")
         check_norm(self.norm)
-        _set(self, "block_eps", number("block_eps", self.block_eps, "non-negative"))
+        _check(self, "block_eps", number, "non-negative")
 
 
 def check_config(config: object) -> LayerConfig:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .extras import require
-from .values import count, type_name
+from .values import type_name
 
 MAX_JSON_BYTES = 32 << 20
 MAX_NESTING = 64
@@ -78,11 +78,6 @@ def section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     if found is not None and not isinstance(found, Mapping):
         raise ValueError(f"{key} must be an object, but got {type_name(found)}")
     return found or {}
-
-
-def count_in(config: Mapping[str, Any], key: str) -> int:
-    value = config[key]  # some tools write 256 as 256.0
-    return count(key, int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,9 +12,8 @@ _INFINITY = float("inf")
 def type_name(value: object) -> str:
     if value is None:
         return "None"
-    kind = type(value)
-    package = kind.__module__.partition(".")[0]
-    return kind.__name__ if package == "builtins" else f"{package}.{kind.__name__}"
+    package, name = type(value).__module__.partition(".")[0], type(value).__name__
+    return name if package == "builtins" else f"{package}.{name}"
 
 
 def number(name: str, value: Any, sign: Literal["any", "positive", "non-negative"]) -> float:
@@ -31,18 +30,14 @@ def number(name: str, value: Any, sign: Literal["any", "positive", "non-negative
     return value
 
 
-def items_in(name: str, value: Any) -> list[tuple[str, Any]]:
-    """Each with its name. Of a sequence, or of any framework's array with one axis."""
+def each(name: str, value: Any, check: Callable[..., Any], *limits: object) -> tuple[Any, ...]:
+    """Checks the items of a sequence, or of any framework's array with one axis."""
     items = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(items, Sequence) or isinstance(items, (str, bytes, bytearray)):
         raise TypeError(f"{name} must be a sequence of numbers, but got {type_name(value)}")
     if len(items) == 0:
         raise ValueError(f"{name} must hold at least one number, but is empty")
-    return [(f"{name}[{i}]", item) for i, item in enumerate(items)]
-
-
-def numbers_in(name: str, value: Any) -> tuple[float, ...]:
-    return tuple(number(*item, "any") for item in items_in(name, value))
+    return tuple(check(f"{name}[{i}]", item, *limits) for i, item in enumerate(items))
 
 
 def count(name: str, value: Any, least: int = 1) -> int:

@@ -35,7 +35,7 @@ _SETTINGS: dict[str, tuple[Callable[[Description], Any], str]] = {
     "eps": (lambda x: x.eps, "the norm's eps (rms_norm_eps) is {:.6g} and {:.6g}"),
     "query_scale": (lambda x: x.query_scale, "the query scales are {:.4g} and {:.4g}"),
     "extra_step": (lambda x: x.extra_step or "there is none", "as a further step, {}, and {}"),
-    "rotary_dim": (lambda x: x.family and x.rotary_dim, "RoPE turns {} and {} channels"),
+    "rotary_dim": (lambda x: x.family and x.rotary_dim, "RoPE rotates {} and {} channels"),
     "rope_pairs": (_of_rope(lambda x: x.interleaved), "interleaved is {} and {}"),
     "rope_axes": (
         _of_rope(lambda x: "".join(map(str, x.axes or ())).rstrip("0") + "0..."),

@@ -109,7 +109,7 @@ def _layout(alternate: bool, p: Parameters, fields: Fields) -> Fields:
     found: Fields = {"magnitude": fields.get("magnitude", 1) * p.positive("attn_factor", 1)}
     frequencies = np.array(layouts.frequencies(p, fields))
     if (divisors := p.values.get("divisors")) is not None:  # as for Llama 3's and proportional RoPE
-        found |= layouts.given((frequencies / divisors[: len(frequencies)]).tolist())
+        found["frequencies"] = (frequencies / divisors[: len(frequencies)]).tolist()
     if (sizes := np.broadcast_to(np.array(p.layer.get(_SECTIONS, 0), int), 4)).any():
         place = np.arange(len(frequencies)) % sizes.sum()
         # What is left over gets a fourth position. No file spares Qwen3-VL's last pairs that.

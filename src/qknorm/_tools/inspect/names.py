@@ -66,8 +66,7 @@ def _text_stacks(stacks: Iterable[Stack]) -> list[Stack]:
 def model_for(config: Any, stacks: Iterable[Stack]) -> Model:
     """The language model, unless the QK-norms are all another part's."""
     model = read_model(config)
-    is_text = model.family.norm or _text_stacks(stacks)
-    return model if is_text else part_with_qk_norm(config) or model
+    return model if _text_stacks(stacks) else part_with_qk_norm(config, model)
 
 
 def main_stack(stacks: Mapping[Stack, Norms], model: Model) -> Stack | None:
