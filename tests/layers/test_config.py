@@ -89,6 +89,8 @@ def test_every_setting_is_read(load):
         ({"layer_types": [["linear"]] * 34}, r"layer_types is \['linear'\]"),
         ({"sliding_window": None}, "lack sliding_window"),
         ({"hidden_size": "2560"}, "hidden_size must be an integer"),
+        ({"rope_theta": "1e6"}, r"(?<!\.)rope_theta must be a number"),
+        ({"rope_local_base_freq": -1}, "rope_local_base_freq must be positive"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps must be finite"),
         ({"num_hidden_layers": 10**12}, "the limit is 10000"),
     ],

@@ -221,6 +221,7 @@ def test_llama_4s_list_says_which_layers_rotate():
     assert Rope.from_config(mixed, 0) == rope
     with pytest.raises(ValueError, match="its layer 1 no RoPE"):
         Rope.from_config(mixed, 1)
+    assert Rope.from_config({"model_type": "llama4"}, LOCAL) == rope
 
 
 @pytest.mark.parametrize("name", ["gemma3", "gemma3n", "olmo3", "gemma4"])

@@ -173,7 +173,7 @@ def test_the_worst_element_has_the_right_value_and_its_error_in_tolerances():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("name", "bugs", "words"), VARIANTS, ids=[v[2] for v in VARIANTS])
-def test_the_message_says_which_form_a_fault_takes(name, bugs, words, dtype):
+def test_the_message_says_which_variant_of_a_fault_it_is(name, bugs, words, dtype):
     result = qknorm.check(port(**bugs), LAYER, dtype=dtype)
     assert names(result) == [name] and words in result.faults[0].problem
 
@@ -435,7 +435,7 @@ def test_the_config_decides_what_is_right(changes, fault):
 
 @pytest.mark.parametrize("norm", [None, Norm(extent="projection", weight_offset=0)])
 @pytest.mark.parametrize("heads", [1, 15])
-def test_other_kinds_of_layer_are_checked_too(norm, heads):
+def test_other_types_of_layer_are_checked_too(norm, heads):
     layer = replace(LAYER, norm=norm, num_heads=2 * heads, num_kv_heads=heads)
     assert qknorm.check(ours(layer), layer).ok
     other = replace(layer, rope=Rope(base=2e5, factor=8))

@@ -150,8 +150,8 @@ def test_each_row_gives_what_its_layers_compute(name, options, monkeypatch, tmp_
         positions = config.rope and positions[0]
         if config.rope and "Vision" in type(module).__name__:
             positions = positions.T[:, None]
-        if config.rope and config.rope.axes:
-            positions = positions[: max(config.rope.axes) + 1]
+        if config.rope and (axes := config.rope.axes) and (len(axes) < 3 or name == "hunyuan_vl"):
+            positions = positions[: max(axes) + 1]  # these small configs leave the last axis unused
         for i, side in enumerate("qk" if stage.key_layer == index else "q"):
             x = as_heads(before[f"{side}_{'proj' if shared else 'norm'}"], expected[i])
             if name == "t5gemma2" and side == "k" and "decoder" in paths[module]:

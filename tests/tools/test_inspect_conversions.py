@@ -107,6 +107,12 @@ def test_glm_numbers_its_draft_head_as_a_layer_and_mlx_drops_it(tmp_path):
     assert len(report.layers) == 2 and report.differences == ()
 
 
+def test_weights_of_a_norm_that_the_config_switches_off_get_a_note(tmp_path):
+    report = qknorm.inspect(write_folder(tmp_path, random_weights(), model_type="glm4_moe"))
+    assert not report.layers and report.notes[0].kind == "left_out"
+    assert "the settings switch off" in report.notes[0].message
+
+
 def test_a_key_weight_that_is_never_used_may_be_dropped(tmp_path):
     config = {"model_type": "gemma3n", "num_kv_shared_layers": 1, "layer_types": [FULL] * 2}
     weights = random_weights()

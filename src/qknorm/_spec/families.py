@@ -76,8 +76,8 @@ def _row(
     eps_key = given.pop("eps_key", Family.eps)  # None where the code has it as a constant
     given |= {"rope_theta": base, "head_dim": head_dim, "max_position_embeddings": context}
     given |= {"num_key_value_heads": kv_heads, eps_key: eps}
-    family = Family(defaults=given, gguf=gguf, eps=eps_key or eps, **traits)
-    FAMILIES.update(dict.fromkeys(names.split(), family))
+    traits["eps"] = eps_key or eps
+    FAMILIES.update(dict.fromkeys(names.split(), Family(defaults=given, gguf=gguf, **traits)))
 
 
 def _by_type(local: Config | None, full: Config | None) -> Fields:

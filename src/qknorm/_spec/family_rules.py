@@ -31,7 +31,7 @@ def from_the_end(layer: Layer) -> int:
 
 
 def norm(switch: str = "", **fields: Any) -> Callable[[Layer], Config | None]:
-    """A `Norm` with these fields, if the key `switch` does not turn it off."""
+    """A `Norm` with these fields, if the key `switch` does not disable it."""
     return lambda layer: fields if not switch or layer.get(switch) else None
 
 
@@ -45,7 +45,8 @@ def pre_attn_scalar(layer: Layer) -> float:
 
 
 def local_base(layer: Layer) -> Config:
-    return {"rope_theta": layer.get("rope_local_base_freq")} if layer.local else {}
+    key = "rope_local_base_freq"
+    return {"rope_theta": layer.get(key) and layer.number(key)} if layer.local else {}
 
 
 def gemma3_gguf(layer: Layer) -> Config:

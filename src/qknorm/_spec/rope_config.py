@@ -74,7 +74,8 @@ def rope_parameters(family: Family, layer: Layer, length: int | None) -> Paramet
     """What the config says of a layer's RoPE, before any frequency is worked out."""
     if not (sections := _sections(family, layer)) or not family.rotates(layer):
         return None
-    values = {"rope_type": "default"} | {key: layer.get(key) for key in ("rope_theta", _SHARE)}
+    values: Fields = {"rope_type": "default"}
+    values |= {key: layer.get(key) and layer.number(key) for key in ("rope_theta", _SHARE)}
     for part in sections.values():
         rope_type = part.get("rope_type") or part.get("type") or values["rope_type"]
         values |= {family.renamed.get(key, key): value for key, value in part.items()}

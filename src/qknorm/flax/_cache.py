@@ -38,7 +38,7 @@ def guarded(cache: Cache, x: Array) -> Array:
     """`x`, if the cache has room for it.
 
     Under `jit` the length is known only when the program runs. The error comes from a callback
-    then, and `x` turns to NaN so that no result made in the meantime can pass for a right one.
+    then, and `x` becomes NaN so that no result made in the meantime can pass for a right one.
     """
     slots, coming = cache.key.shape[1], x.shape[1]
     traced = isinstance(cache.length, jax.core.Tracer)

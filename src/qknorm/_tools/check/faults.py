@@ -148,7 +148,7 @@ def _weights(right: Choices, simulator: Simulator) -> Iterator[Suspect]:
 
 def _layout(right: Choices, head_dim: int) -> Iterator[Suspect]:
     """Which channels rotate, with which others."""
-    minus, plus = "-+"[:: right.direction]
+    minus, plus = ("-", "+")[:: right.direction]
     fix = f"Rotate each pair (a, b) to (a cos {minus} b sin, b cos {plus} a sin)."
     yield _both("no_rope", "Nothing is rotated.", fix, direction=0)
     yield _both("reversed_rope", "Pairs rotate the wrong way.", fix, direction=-right.direction)

@@ -8,7 +8,7 @@ import numpy as np
 
 from .checkpoint import Checkpoint
 
-LayerFinding: TypeAlias = tuple[str, str, int | None]  # a kind, a message and a layer, if any
+LayerFinding: TypeAlias = tuple[str, str, int | None]  # as in `Finding`, for one layer or none
 
 
 @dataclass(frozen=True)
