@@ -22,7 +22,10 @@ ROOT = Path(__file__).resolve().parents[1]
 SITE = ROOT / "build" / "gpu" / sys.implementation.cache_tag
 TESTS = [
     *(f"tests/triton/test_triton{name}.py" for name in ("_cuda", "")),
-    *(f"tests/op/test_{name}.py" for name in ("pitfalls", "memory", "conformance")),
+    *(
+        f"tests/op/test_{name}.py"
+        for name in ("pitfalls", "memory", "cache_formats", "conformance")
+    ),
 ]
 # The results on real activations, and a training step in a graph.
 CHECK = "real_activations or a_graph_replays"

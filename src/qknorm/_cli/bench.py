@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     about = (
         "instead, time real models' heads, every head size, writing into a cache, a server's other "
         "settings, peak memory (--full has these five), the host's share of a GPU call, a GPU's "
-        "other tile sizes, each kind of norm, or what the monitor costs"
+        "other tile sizes, other norms, or what the monitor costs"
     )
     add("--suite", choices=_SUITES, help=about)
     add("--device", help="where to run: cpu, cuda or cuda:N; default cpu")
