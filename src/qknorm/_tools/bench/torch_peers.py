@@ -21,8 +21,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_like_gemma(inputs: Inputs) -> bool:
-    form = inputs.form
-    return form.norm == GEMMA_NORM and 2 * inputs.cos.shape[-1] in (0, form.head_dim)
+    form, rotated = inputs.form, 2 * inputs.cos.shape[-1]
+    return form.norm == GEMMA_NORM and not form.per_head and rotated in (0, form.head_dim)
 
 
 def _heads_first(x: Tensor) -> Tensor:
