@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from backends import BF16, FLOAT8, NUMPY_KERNELS, aligned_nans, map_arrays
-from cases import VARIANTS, cache_call, same_bits
+from cases import VARIANTS, cache_call, edges_of, same_bits
 from ml_dtypes import finfo
-from oracle import check_cache_call, f64
+from oracle import check_cache_call
 from torch_backends import from_torch, to_torch
 
 import qknorm
@@ -51,16 +51,6 @@ def test_queries_may_be_float8_beside_any_cache(writer, stored):
     out = np.zeros(arguments["q"].shape, stored)
     writer.forward(**arguments, out=out)
     check_cache_call(out, arguments)
-
-
-def edges_of(stored):
-    """Each finite value, each tie between two, their neighbours in float32, and all beyond."""
-    finite = np.unique(f64(np.arange(256, dtype=np.uint8).view(stored)))
-    finite = finite[np.isfinite(finite)]
-    x = np.concatenate([finite, (finite[1:] + finite[:-1]) / 2]).astype(np.float32)
-    far = finite.max() * np.array([1.001, 1.04, 1.08, 1.2, 2, 1e20, np.inf])
-    rest = [*far, *-far, np.nan, -np.nan, -0.0, 1e-30, -1e-30]
-    return np.concatenate([x, np.nextafter(x, x + 1e9), np.nextafter(x, x - 1e9), rest], dtype="f4")
 
 
 @pytest.mark.parametrize("scale", [None, 0.25, 0.3, 7.0])

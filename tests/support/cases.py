@@ -155,3 +155,13 @@ def scattered(x, rng):
     view = view[tuple(slice(None, None, step) for step in steps)]
     view[...] = x
     return view
+
+
+def edges_of(stored):
+    """Each finite value, each tie between two, their neighbours in float32, and all beyond."""
+    finite = np.unique(np.arange(256, dtype=np.uint8).view(stored).astype(np.float64))
+    finite = finite[np.isfinite(finite)]
+    x = np.concatenate([finite, (finite[1:] + finite[:-1]) / 2]).astype(np.float32)
+    far = finite.max() * np.array([1.001, 1.04, 1.08, 1.2, 2, 1e20, np.inf])
+    rest = [*far, *-far, np.nan, -np.nan, -0.0, 1e-30, -1e-30]
+    return np.concatenate([x, np.nextafter(x, x + 1e9), np.nextafter(x, x - 1e9), rest], dtype="f4")

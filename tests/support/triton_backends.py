@@ -9,7 +9,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from backends import BF16
+from backends import BF16, FLOAT8
+from ml_dtypes import finfo
 from torch_backends import Torch, to_torch
 
 from qknorm._frontends.torch import fallback, gpu, self_test
@@ -82,7 +83,7 @@ class InterpretedBinary:
 
 
 @contextlib.contextmanager
-def interpreter():
+def interpreter(target="sm_90"):
     """CPU tensors take a GPU's route, on a new device whose binaries run in Triton's interpreter.
 
     TRITON_INTERPRET would hold for the whole process.
@@ -91,17 +92,30 @@ def interpreter():
     from triton.runtime import JITFunction
     from triton.runtime import interpreter as module
 
+    from qknorm._kernels.triton import tiles
+
     def call(self, *args, **kwargs):
         return _interpreted(self.fn).rewrite()(*args, **kwargs)
 
     def convert(data, source, target, rounding):
-        """The interpreter truncates to bfloat16, where a GPU rounds to nearest even."""
+        """The interpreter truncates, where a GPU rounds to nearest even, and saturates float8."""
+        if target.is_fp8():
+            stored = FLOAT8[target == tl.float8e5]
+            return np.clip(data, *np.float32([-1, 1]) * float(finfo(stored).max)).astype(stored)
         assert {source, target} == {tl.bfloat16, tl.float32}
         return data.astype(BF16) if target == tl.bfloat16 else data.view(BF16).astype(np.float32)
 
+    def fma(x, y, z):
+        """The interpreter rounds the product."""
+        wide = np.longdouble if z.data.dtype == np.float64 else np.float64
+        exact = x.data.astype(wide) * y.data + z.data
+        return module.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
     with (
-        stub_driver(),
+        stub_driver(target),
         mock.patch("triton.compile", InterpretedBinary),
+        mock.patch.object(module.interpreter_builder, "create_fma", fma),
+        mock.patch.multiple(tiles, gdc_wait=lambda: None, gdc_launch_dependents=lambda: None),
         mock.patch.object(JITFunction, "__call__", call),
         mock.patch.object(module, "_convert_float", convert),
         # Checks that Triton drops from compiled code, and that take half of the time.
@@ -140,28 +154,30 @@ class Triton(Torch):
             for memory, before, copy, _ in self.copies.values():
                 after = copy.cpu()  # arrays may lie in each other's gaps, so only changes go back
                 memory.copy_(torch.where(after != before, after, memory))
-        except fallback.FallbackError as error:
-            if "take no full-width table" not in error.reason:
-                raise
-            pytest.skip(error.reason)
         finally:
             self.copies.clear()
 
 
 class TritonInterpreter(Triton):
+    target = "sm_90"
+
     @contextlib.contextmanager
     def context(self):
         from qknorm._kernels.triton import binaries, sums, tiling
 
-        def tiling_of(kind, tuning):
-            """The interpreter takes milliseconds a tile, so millions of elements get large ones."""
+        def tiling_of(kind):
+            """The interpreter takes milliseconds a tile, so millions of elements get large ones.
+
+            And programs walk among a few tokens as they would among thousands.
+            """
             large = max((view.numel() for *_, view in self.copies.values()), default=0) >= 2**22
-            return tiling.tiling_of(
-                kind, tiling.Tuning(2**15, 4, 1, None, 2**24) if large else None
-            )
+            changes = {"enough_programs": 4} | ({"threads": 2**14, "depth": 4} if large else {})
+            tunings = {name: now._replace(**changes) for name, now in tiling.TUNINGS.items()}
+            with mock.patch.dict(tiling.TUNINGS, tunings):
+                return tiling.tiling_of(kind)
 
         with (
-            interpreter(),
+            interpreter(self.target),
             kernels_alone(),
             mock.patch.object(binaries, "tiling_of", tiling_of),
             mock.patch.object(sums, "_FEWEST_COLUMNS", 128),  # for the same reason

@@ -2,27 +2,35 @@
 
 import contextlib
 import dataclasses
+import functools
 from unittest import mock
 
 import mpmath
 import numpy as np
 import pytest
 import torch
-from backends import BF16, DTYPES, call_op, differentiable, map_arrays
-from cases import random_call, same_bits
-from oracle import check_forward, check_gradients, conforms
+from backends import BF16, DTYPES, FLOAT8, call_op, differentiable, map_arrays
+from cases import cache_call, edges_of, random_call, same_bits, with_axes
+from ml_dtypes import finfo
+from oracle import check_cache_call, check_forward, check_gradients, conforms
 from torch_backends import from_torch, to_torch
-from triton_backends import IS_REHEARSAL, TRITON_BACKENDS, interpreter, kernels_alone
+from triton_backends import (
+    IS_REHEARSAL,
+    TRITON_BACKENDS,
+    TritonInterpreter,
+    interpreter,
+    kernels_alone,
+)
 
 from qknorm import Norm, Rope
 from qknorm._frontends.torch import gpu
-from qknorm._spec.call import Call, Operands, Results, Wanted, qk_norm_settings, rms_norm_settings
+from qknorm._spec.call import Call, Operands, Results, rms_norm_settings
 from qknorm._tools.demo import SAMPLE
 
 pytest.importorskip("triton")
 from triton.runtime.interpreter import interpreter_builder
 
-from qknorm._kernels.triton import launch, tiling
+from qknorm._kernels.triton import launch
 
 LONG = {
     "head": {"d": 8200, "heads": (2, 1)},
@@ -59,18 +67,56 @@ def test_a_long_group_in_float64_and_in_place(triton):
     check_forward((q, k), arguments)
 
 
-@pytest.mark.parametrize("per_head", [False, True])
-@pytest.mark.parametrize("limit", ["enough_threads", "_MOST_PROGRAMS"])
-def test_programs_that_work_through_several_tiles(triton, monkeypatch, limit, per_head):
-    if limit == "enough_threads":
-        few = {name: t._replace(enough_threads=5 * 128) for name, t in tiling.TUNINGS.items()}
-        monkeypatch.setattr(tiling, "TUNINGS", few)
-    else:
-        monkeypatch.setattr(launch, limit, 5)
-    gpu.forget()
-    norm = Norm(kind="layer", eps=0)
-    conforms(triton, *random_call(tokens=(19,), heads=(5, 1), d=200, norm=norm, per_head=per_head))
-    gpu.forget()
+WALKS = {
+    "heads": {"heads": (5, 2), "d": 200, "norm": Norm(eps=0)},
+    "heads-with-biases": {"heads": (4, 2), "d": 40, "norm": Norm(kind="layer", eps=0)},
+    "tokens": {"heads": (5, 1), "d": 200, "norm": Norm(kind="layer", eps=0), "per_head": True},
+    "projection": {"heads": (3, 2), "d": 72, "norm": Norm(extent="projection"), "table": True},
+}
+
+
+@contextlib.contextmanager
+def walking(steps):
+    """Each program takes so many tiles, as it does among thousands of tokens."""
+    with mock.patch.object(launch, "Launch", functools.partial(launch.Launch, steps=steps)):
+        gpu.kernel.clear_cache()
+        yield
+    gpu.kernel.clear_cache()
+
+
+@pytest.mark.parametrize("variant", WALKS)
+def test_a_token_has_the_same_bits_however_far_a_program_walks(triton, variant):
+    arguments, upstream = random_call(tokens=(7,), **WALKS[variant])
+    arguments["q"][2, 1] *= np.float32(1e25)  # which only some tiles must rescale
+    found = []
+    for steps in (1, 3):
+        with walking(steps):
+            results = triton.forward(**arguments)
+            gradients = triton.gradients(upstream, **arguments)
+        check_forward(results, arguments)
+        check_gradients(gradients, upstream, arguments)
+        found.append([*results, gradients["q"], gradients["k"]])
+    assert all(map(same_bits, *found))
+
+
+@pytest.mark.parametrize("v_norm", [None, Norm(extent="projection")], ids=["heads", "tokens"])
+def test_a_program_may_walk_from_the_queries_into_both_caches(triton, v_norm):
+    arguments = cache_call(BF16, heads=(6, 2), stored=FLOAT8[0], v_dim=40)
+    arguments |= {"v_norm": v_norm, "k_scale": np.float32([0.1, 0.02])}
+    with walking(4):
+        check_cache_call(triton.forward(**arguments)[0], arguments)
+
+
+@pytest.mark.parametrize("stored", FLOAT8, ids=str)
+def test_a_gpu_without_float8_instructions_gives_the_same_bytes(stored):
+    backend, largest = TritonInterpreter("ampere", "cpu", 0), float(finfo(stored).max)
+    backend.target = "sm_80"
+    x = np.resize(edges_of(stored), (13, 1, 128))
+    caches = {name: np.zeros(x.shape, stored) for name in ("k_cache", "v_cache")}
+    backend.forward(q=x, k=x, v=x, slots=np.arange(13), norm=None, **caches)
+    expected, is_nan = np.clip(x, -largest, largest).astype(stored), np.isnan(x)
+    assert (np.isnan(caches["v_cache"]) == is_nan).all()
+    assert same_bits(caches["v_cache"][~is_nan], expected[~is_nan])
 
 
 def planned(call):
@@ -82,29 +128,18 @@ def planned(call):
 def test_the_grid_stays_within_the_limits_of_cuda_and_rocm(tokens):
     x = torch.empty(tokens, 8192, dtype=torch.bfloat16, device="meta")
     plan = planned(Call(rms_norm_settings(1e-6, 1.0), Operands(x), Results(x)))
-    (programs,) = plan.grids
-    threads = 512  # for 8,192 channels, at two vectors of eight in each
-    assert programs * threads < 2**32 and programs * plan.steps >= tokens
+    (programs,) = plan.programs
+    assert programs * 512 < 2**32 and programs * plan.grid.span >= tokens  # with the most threads
 
 
-@pytest.mark.parametrize(("heads", "d"), [((8, 4), 256), ((32, 16), 128), ((32, 8), 128)], ids=str)
-@pytest.mark.parametrize("tokens", [2048, 16_384])
-def test_the_backward_pass_is_several_waves_and_one_finishing_kernel(heads, d, tokens):
-    q, k, weight = (
-        torch.empty(shape, dtype=torch.bfloat16, device="meta")
-        for shape in ((tokens, heads[0], d), (tokens, heads[1], d), (d,))
-    )
-    settings, wanted = (
-        qk_norm_settings(d, None, False, 1.0, Norm()),
-        Wanted(*[True] * 4, False, False),
-    )
-    programs, _ = planned(
-        Call(settings, Operands(q, k, weight, weight), None, Results(q, k), wanted)
-    ).grids
-    wave = 132 * (
-        65_536 // (96 * 128)
-    )  # an H100's multiprocessors, and the programs that each holds
-    assert 3 <= programs / wave <= 7
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+@pytest.mark.parametrize("model", ["Gemma 3 4B", "Qwen3 8B", "Flux"])
+def test_few_tokens_are_spread_over_the_gpu(model, backward):
+    from instructions import MODELS, call_of
+
+    one, many = (planned(call_of(MODELS[model], backward, n)).programs[0] for n in (1, 2048))
+    assert one >= sum(MODELS[model].heads) / 2  # a program for each head or two
+    assert many >= 8 * 132  # an H100's multiprocessors
 
 
 def test_real_activations(triton):
@@ -219,7 +254,7 @@ def recording():
 
     def noting(what, method, mask_index):
         def note(*args):
-            addresses = args[0].data[args[mask_index].data].tolist() if args else []
+            addresses = args[0].data[args[mask_index].data != 0].tolist() if args else []
             events.append((launches.call_count, builder.grid_idx, what, addresses))
             return method(*args)
 
@@ -252,6 +287,8 @@ RAGGED = {
     "partial": {"d": 75, "rope": Rope(rotary_dim=22), "table": True},
     "interleaved": {"d": 75, "rope": Rope(rotary_dim=22, interleaved=True), "per_head": True},
     "projection": {"d": 72, "norm": Norm(kind="layer", extent="projection")},
+    "axes": {"d": 40, "rope": with_axes(Rope(rotary_dim=28), 14)},
+    "full-table": {"d": 40, "rope": Rope(rotary_dim=28), "table": True, "full": True},
     "long": LONG["queries-but-not-keys"],
 }
 
@@ -262,7 +299,7 @@ def test_in_place_has_no_race_in_any_order_of_programs_and_threads(variant):
         to_torch, random_call(tokens=(7,), **{"heads": (5, 3)} | RAGGED[variant])[0]
     )
     out = tensors["q"], tensors["k"]
-    with recording() as events:
+    with recording() as events, walking(3):
         call_op(tensors | {"out": out})
     last = events[-1][0]
     assert last == (2 if variant == "long" else 1)  # q and k share a launch
@@ -295,7 +332,7 @@ def test_backward_stays_inside_its_arrays_and_writes_each_element_once(variant):
         scratch.append(empty(*arguments, **options))
         return scratch[-1]
 
-    with recording() as events, mock.patch.object(torch, "empty", keep):
+    with recording() as events, walking(3), mock.patch.object(torch, "empty", keep):
         gradients = torch.autograd.grad(results, leaves, upstream)
     loaded, stored = (
         [address for _, _, what, addresses in events if what == kind for address in addresses]

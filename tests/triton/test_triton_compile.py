@@ -2,14 +2,13 @@
 
 import contextlib
 import re
-import subprocess
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from backends import BF16, call_op, differentiable, map_arrays
-from cases import cache_call, listed, random_call
+from backends import BF16, FLOAT8, call_op, differentiable, map_arrays
+from cases import VARIANTS, cache_call, listed, random_call
 from torch_backends import to_torch
 from triton_backends import kernels_alone
 
@@ -17,7 +16,13 @@ import qknorm
 from qknorm import Norm, Rope
 
 triton = pytest.importorskip("triton")
+from instructions import MODELS, Model, cost_of, usage  # noqa: E402
+
 from qknorm._tools.bench.stub_driver import TARGETS, stub_driver  # noqa: E402
+
+
+def exhaustive(value):
+    return pytest.param(value, marks=pytest.mark.exhaustive)
 
 
 @contextlib.contextmanager
@@ -47,19 +52,10 @@ def compiled_kernels(target, arguments, upstream):
     return found
 
 
-def nvidia_usage(kernel, folder):
-    """Registers, and spilled bytes."""
-    (path := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path]
-    usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    registers, stack, local = re.search(r"REG:(\d+) STACK:(\d+) .*LOCAL:(\d+)", usage).groups()
-    return int(registers), int(stack) + int(local)
-
-
-def spilled_bytes(kernel, folder):
+def spilled_bytes(kernel):
     if "amdgcn" in kernel.asm:
         return int(re.search(r"\.private_segment_fixed_size: +(\d+)", kernel.asm["amdgcn"])[1])
-    return nvidia_usage(kernel, folder)[1]
+    return usage(kernel)[1]
 
 
 def loads(kernel):
@@ -89,24 +85,17 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("target", "name"),
-    # The two NVIDIA targets share their code but for the last step, so one takes all the calls.
-    [
-        (t, name)
-        for t in TARGETS
-        for name in CALLS
-        if t != "sm_80" or name.startswith(("4b", "27b"))
-    ],
-)
-def test_contiguous_heads_load_128_bits_at_a_time_and_nothing_spills(target, name, tmp_path):
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("target", TARGETS)
+def test_contiguous_heads_load_128_bits_at_a_time_and_nothing_spills(target, name):
     arguments, upstream = CALLS[name]()
     if "positions" in arguments:  # as bytes, their loads can be told from all others
         arguments["positions"] = arguments["positions"].astype(np.int8)
     forward, backward, finish = compiled_kernels(target, arguments, upstream)
     for kernel in (forward, backward, finish):
         assert len(loads(kernel)) >= 2 and all(loads(kernel))
-        assert spilled_bytes(kernel, tmp_path) == 0
+        assert spilled_bytes(kernel) == 0
         assert "atomic" not in kernel.asm["ttir"]
 
 
@@ -116,32 +105,62 @@ def test_rows_that_cannot_be_aligned_are_seen_to_load_narrowly():
     assert len(loads(forward)) > 2 and not any(loads(forward))
 
 
-@pytest.mark.parametrize("table", [False, True], ids=["positions", "table"])
+OTHER_HEADS = {
+    "Qwen3 0.6B": Model((16, 8), 128),
+    "Qwen3 14B": Model((40, 8), 128),
+    "Qwen3 235B": Model((64, 4), 128),
+    "Gemma 3 27B": Model((32, 16), 128),
+    "odd heads": Model((21, 7), 128),
+    "ViT-B": MODELS["ViT-L"]._replace(heads=(12, 12)),
+    "Wan 1.3B": MODELS["Wan 14B"]._replace(heads=(12, 12)),
+}
+QUICK = ("Gemma 3 4B", "GLM-4.5", "Flux", "paged write, float8", "ViT-L", "OLMo 2 7B")
+
+
 @pytest.mark.parametrize(
-    ("heads", "d"), [((8, 4), 256), ((32, 16), 128), ((32, 8), 128)], ids=["4b", "27b", "qwen3"]
+    "name", [name if name in QUICK else exhaustive(name) for name in MODELS | OTHER_HEADS]
 )
-def test_gemma_and_qwen_take_at_most_96_registers_on_an_h100(heads, d, table, tmp_path):
-    arguments, upstream = random_call(BF16, heads=heads, d=d, table=table)
-    if not table:
-        arguments["positions"] = arguments["positions"].astype(np.int64)
-    for kernel in compiled_kernels("sm_90", arguments, upstream):
-        registers, spilled = nvidia_usage(kernel, tmp_path)
-        assert registers <= 96 and spilled == 0
+def test_an_h100_runs_few_instructions_spills_nothing_and_moves_16_bytes_at_a_time(name):
+    model = (MODELS | OTHER_HEADS)[name]
+    limits = (16, 26) if model.norm == Norm() else (20, 32)
+    for backward in (False,) if model.cache else (False, True):
+        limit = limits[backward] * (1.25 if name == "Gemma 3 1B" else 1)  # it has five heads
+        cost = cost_of(model, backward)
+        assert cost.instructions <= limit + (4 if model.cache == torch.float8_e4m3fn else 0)
+        assert (cost.spilled_bytes, cost.head_bytes) == (0, 16)
 
 
+def test_a_kernel_that_starts_early_waits_before_it_touches_memory():
+    for kernel in compiled_kernels("sm_90", *CALLS["4b-bfloat16"]()):
+        before, wait, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
+        assert wait and kernel.metadata.launch_pdl and not re.search(r"(ld|st)\.global", before)
+        assert not re.search(r"\bbra\b|\bret;", before) and "atomic" not in kernel.asm["ttir"]
+
+
+@pytest.mark.parametrize("target", [exhaustive("sm_80"), exhaustive("gfx942"), "sm_90"])
+def test_float8_is_rounded_once_from_float32(target):
+    with compilations(target) as found:
+        call_op(map_arrays(to_torch, cache_call(BF16, stored=FLOAT8[1], **VARIANTS["axes"])))
+    (kernel,) = found
+    casts = set(re.findall(r"cvt\S*e5m2\S*", kernel.asm.get("ptx", "")))
+    assert casts == ({"cvt.rn.satfinite.e5m2x2.f32"} if target == "sm_90" else set())
+    assert kernel.name == "qknorm_into_cache"
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 @pytest.mark.parametrize(
     "rope",
     [{"rope": listed(64, magnitude=1.1)}, {"table": "positions"}],
     ids=["frequencies", "looked-up"],
 )
-def test_a_servers_step_is_one_kernel_of_wide_loads_that_spills_nothing(target, rope, tmp_path):
+def test_a_servers_step_is_one_kernel_of_wide_loads_that_spills_nothing(target, rope):
     arguments = cache_call(BF16, heads=(32, 8), d=128, **rope)
     arguments |= {name: arguments[name].astype(np.int8) for name in ("positions", "slots")}
     with compilations(target) as found:
         call_op(map_arrays(to_torch, arguments))
     (kernel,) = found
-    assert all(loads(kernel)) and spilled_bytes(kernel, tmp_path) == 0
+    assert all(loads(kernel)) and spilled_bytes(kernel) == 0
 
 
 def test_after_one_warm_up_no_size_base_layout_or_address_compiles_anything():
@@ -150,7 +169,11 @@ def test_after_one_warm_up_no_size_base_layout_or_address_compiles_anything():
 
     with compilations() as found:
         training_step(*call((2, 5)))
-        assert [kernel.name for kernel in found] == ["stage", "stage", "finish"]
+        assert [kernel.name for kernel in found] == [
+            "qknorm_forward",
+            "qknorm_backward",
+            "qknorm_weight_gradients",
+        ]
         for tokens in [(1,), (1, 1), (16, 1), (3, 16), (1, 3000), (2, 3, 4)]:
             training_step(*call(tokens))
         for rope in (Rope(base=1e6, factor=8), Rope(base=2), Rope(base=1e30, factor=1e-3)):
@@ -188,6 +211,7 @@ def test_after_one_warm_up_a_models_prefill_and_decode_compile_nothing():
         assert len(found) == warmed == 2  # the stage, and the blocks' other norms
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_rarest_forms_compile(target):
     norm = Norm(kind="layer", extent="projection", after_rope=True)
@@ -196,4 +220,5 @@ def test_the_rarest_forms_compile(target):
         target, *random_call(np.float64, heads=(70,), d=91, norm=norm, rope=rope)
     )
     # Each pass has a launch that measures, and one that writes.
-    assert [kernel.name for kernel in kernels] == ["stage"] * 4 + ["finish"]
+    names = ["measure", "forward", "measure", "backward", "weight_gradients"]
+    assert [kernel.name for kernel in kernels] == [f"qknorm_{name}" for name in names]

@@ -7,14 +7,14 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from backends import DTYPES, map_arrays
-from cases import VARIANTS, random_call
-from oracle import check_forward
+from backends import DTYPES, FLOAT8, map_arrays
+from cases import VARIANTS, cache_call, random_call
+from oracle import check_cache_call, check_forward
 from processes import output_of
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from torch_backends import from_torch
+from torch_backends import from_torch, to_torch
 from torch_calls import check_training_step, operator_arguments, tensors_of
 from triton_backends import interpreter, kernels_alone
 
@@ -168,6 +168,31 @@ def test_the_devices_own_errors_in_a_self_test_are_no_fault_of_the_kernel(launch
         check_training_step(qknorm.qk_norm, *random_call())
     check_training_step(qknorm.qk_norm, *random_call())
     assert launches == FIRST_STEP
+
+
+def test_running_out_of_memory_while_a_binary_loads_is_no_fault_of_the_kernel(launches):
+    error = RuntimeError("Triton Error [CUDA]: out of memory")
+    with not_compiling(error), pytest.raises(torch.OutOfMemoryError):
+        check_training_step(qknorm.qk_norm, *random_call())
+    check_training_step(qknorm.qk_norm, *random_call())
+    assert launches == FIRST_STEP
+
+
+@pytest.mark.parametrize(
+    ("options", "more"),
+    [
+        ({"stored": FLOAT8[0], "v_dim": 24}, {"k_scale": np.float32([2, 3]), "v_scale": 0.1}),
+        ({**VARIANTS["axes"], "heads": (2, 1)}, {"v_norm": Norm(kind="layer")}),
+        ({"table": True, "full": True}, {"out": np.zeros((2, 5, 4, 64), FLOAT8[1])}),
+    ],
+    ids=["float8", "axes", "float8-queries"],
+)
+def test_a_servers_step_passes_its_self_test(launches, options, more):
+    arguments = cache_call(**options) | more
+    q = qknorm.qk_norm_into_cache(**map_arrays(to_torch, arguments))
+    arguments.pop("out", None)
+    check_cache_call(from_torch(q), arguments)
+    assert launches == FIRST_STEP[:2]
 
 
 def test_an_error_in_a_real_launch_is_raised_and_changes_nothing(launches):

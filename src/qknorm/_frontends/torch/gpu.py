@@ -30,15 +30,6 @@ def plan(call: Call) -> Callable[..., None]:
     """The `launch` of a `PreparedCall`."""
     from ..._kernels.triton.launch import Launch
 
-    cos = call.operands.cos
-    if call.settings.axes or (cos is not None and cos.shape[-1] == call.settings.rotary_dim):
-        raise Unusable("the Triton kernels take no full-width table and no axes")
-    if call.cache and (
-        call.cache_settings.v_kind
-        or 1 in [x.itemsize for x in (*call.cache[2:4], (call.out or call.operands).q)]
-        or call.cache.v.shape != call.operands.k.shape
-    ):
-        raise Unusable("the Triton kernels take no full-width table, no float8 and no v_norm")
     kind = kind_of(call)
     has_room = call.cache is not None and call.cache.k_cache.numel() > 0
     if has_room and any(name in CACHES for name in placement_of(kind, call).staged):
@@ -74,6 +65,8 @@ def _compile_and_test(kind: Kind) -> "Binaries | str":
     except (torch.OutOfMemoryError, torch.AcceleratorError, MemoryError):
         raise  # these say nothing of the kernel
     except Exception as error:  # Triton's compilers, driver and launcher share no base class
+        if "out of memory" in str(error).lower():  # as the driver says, when it loads a binary
+            raise torch.OutOfMemoryError(f"while loading a Triton kernel: {error}") from error
         return f"the Triton kernel {failure} ({_summary(error)})"
     return binaries
 

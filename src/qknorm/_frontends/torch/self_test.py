@@ -2,12 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ..._kernels.triton.kinds import Kind
+from ..._kernels.triton.kinds import Entry, Kind
 from ..._spec.call import Arrays, Cache, Call, Operands, Results
 from . import direct, plain
 
@@ -33,52 +33,58 @@ def run(binaries: "Binaries") -> None:
             return x if x is None else x.to(kind.device)
         return x.repeat_interleave(2, -1).to(kind.device)[..., ::2]
 
-    operands = Operands(*map(on_device, Operands._fields, example.operands))
-    upstream = example.upstream and Results(*map(on_device, Results._fields, example.upstream))
-    cache = example.cache and Cache(*map(on_device, Cache._fields, example.cache))
-    call = example._replace(operands=operands, upstream=upstream, cache=cache)
+    def moved(group: Any) -> Any:
+        return group and group._make(map(on_device, group._fields, group))
+
+    arrays = ("operands", "out", "upstream", "cache")
+    call = example._replace(**{name: moved(getattr(example, name)) for name in arrays})
     found = direct.run(call, launch=Launch(binaries, call, _STEPS))
-    names = ("q", "k_cache", "v_cache") if cache else kind.settings.operand_names()
+    names = ("q", "k_cache", "v_cache") if kind.cache else kind.settings.operand_names()
     for name, got, right in zip(names, found, expected, strict=False):
         if right is not None and right.numel() > 0:
+            allowed, right = 2e-5 + 2 * torch.finfo(right.dtype).eps, right.double()
             error = float((got.cpu().double() - right).abs().max() / right.abs().max().clamp(min=1))
-            if not error <= 2e-5 + 2 * torch.finfo(right.dtype).eps:
+            if not error <= allowed:
                 what = f"the gradient of {name}" if kind.wanted else name
                 raise ArithmeticError(f"{what} differs from plain code's by {error:.2g}")
 
 
 def _example(kind: Kind) -> tuple[Call, Arrays]:
     """A call and plain code's results, on the CPU."""
-    generator = torch.Generator().manual_seed(0)  # the caller's random state is left alone
+    # The caller's random state is left alone.
+    made: dict[str, Any] = {"generator": torch.Generator().manual_seed(0), "device": "cpu"}
     longest = max(prod(entry.shape) for entry in kind.entries if entry is not None)
     length = max(2, min(_MOST_TOKENS, _ELEMENTS // max(1, longest)))
-    tokens: dict[str, tuple[int, ...]] = dict.fromkeys(("q", "k"), (_ROWS, length))
-    tokens |= dict.fromkeys(("positions", "cos", "sin"), (1, length))
-    farthest = _TABLE_LENGTH if kind.looks_up() else 2**31
-    if kind.looks_up():
-        tokens |= dict.fromkeys(("cos", "sin"), (_TABLE_LENGTH,))
-
-    def random(name: str) -> Tensor | None:
-        if (entry := getattr(kind.entries, name)) is None:
-            return None
-        shape = (*tokens.get(name, ()), *entry.shape)
-        if entry.dtype.is_floating_point:
-            return torch.randn(shape, generator=generator, device="cpu").to(entry.dtype)
-        return torch.randint(farthest, shape, generator=generator, device="cpu").to(entry.dtype)
-
-    operands = Operands(*map(random, Operands._fields))
-    upstream = kind.wanted and Results(random("q"), random("k"))
-    call = Call(kind.settings, operands, None, upstream, kind.wanted)
-    if kind.slots is None:
-        return call, plain.run(call)
     blocks = _ROWS * length // _BLOCK_SIZE + 1
-    slots = torch.randperm(blocks * _BLOCK_SIZE, generator=generator, device="cpu")
-    slots = slots[: _ROWS * length].view(_ROWS, length) - 2 * kind.slots.dtype.is_signed  # padding
+    tokens: dict[str, tuple[int, ...]] = dict.fromkeys(("q", "k", "v"), (_ROWS, length))
+    tokens |= dict.fromkeys(("cos", "sin"), (_TABLE_LENGTH,) if kind.looks_up() else (1, length))
+    tokens |= dict.fromkeys(("k_cache", "v_cache"), (blocks, _BLOCK_SIZE))
+    tokens["positions"] = (
+        *([max(kind.settings.axes) + 1] if kind.settings.axes else []),
+        1,
+        length,
+    )
 
-    def with_cache(v: Tensor) -> Call:
-        k_cache, v_cache = (v.new_ones((blocks, _BLOCK_SIZE, *v.shape[2:])) for _ in "kv")
-        return call._replace(cache=Cache(v, slots.to(dtype), k_cache, v_cache))
+    def random(name: str, entry: Entry | None) -> Tensor | None:
+        if entry is None:
+            return None
+        shape = *tokens.get(name, ()), *entry.shape
+        if name == "slots":  # two are padding
+            x = torch.randperm(blocks * _BLOCK_SIZE, **made)[: _ROWS * length].view(_ROWS, length)
+            x = x - 2 * entry.dtype.is_signed
+        elif name == "positions":
+            x = torch.randint(_TABLE_LENGTH if kind.looks_up() else 2**31, shape, **made)
+        else:
+            x = torch.rand(shape, **made) + 0.5 if "scale" in name else torch.randn(shape, **made)
+        return x.to(entry.dtype)
 
-    v, dtype = random("k"), kind.slots.dtype
-    assert v is not None
-    return with_cache(v), plain.run(with_cache(v))
+    operands = Operands(*map(random, Operands._fields, kind.entries))
+    upstream = kind.wanted and Results(*map(random, "qk", kind.entries))
+    call = Call(kind.settings, operands, None, upstream, kind.wanted)
+    if kind.cache is None:
+        return call, plain.run(call)
+    cache = Cache(*map(random, Cache._fields, kind.cache))
+    out = Results(torch.empty_like(operands.q, dtype=kind.out_dtype))
+    call = call._replace(out=out, cache=cache, cache_settings=kind.cache_settings)
+    copies = cache._replace(k_cache=cache.k_cache.clone(), v_cache=cache.v_cache.clone())
+    return call, plain.run(call._replace(out=Results(out.q.clone()), cache=copies))

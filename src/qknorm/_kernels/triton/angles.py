@@ -8,7 +8,7 @@ import math
 import triton
 import triton.language as tl
 
-from .frequencies import Frequencies, ListedFrequencies
+from .frequencies import Listed, Powers
 
 
 @triton.constexpr_function
@@ -27,45 +27,52 @@ def _series(square: tl.tensor, first: tl.constexpr, terms: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _turns(frequencies: Frequencies, rank: tl.tensor) -> tl.tensor:
-    """High bits go first, since a thread's neighbouring slots share those products."""
-    turns = frequencies.fastest
-    for bit in tl.static_range(len(frequencies.ratios) - 1, -1, -1):
-        slower = tl.umulhi(turns, frequencies.ratios[bit])
-        turns = tl.where((rank & (1 << bit)) != 0, slower, turns)
+def _power(powers: Powers, rank: tl.tensor) -> tl.tensor:
+    """High bits go first, since a thread's neighbouring pairs share those products."""
+    turns = powers.fastest
+    for bit in tl.static_range(len(powers.ratios) - 1, -1, -1):
+        turns = tl.where((rank & (1 << bit)) != 0, tl.umulhi(turns, powers.ratios[bit]), turns)
     return turns
 
 
+@triton.constexpr_function
+def _top_bit(count: int) -> int:
+    return (1 << (count - 1).bit_length()) // 2
+
+
 @triton.jit
-def _listed_turns(frequencies: ListedFrequencies, slot: tl.tensor) -> tl.tensor:
-    turns = tl.zeros(slot.shape, tl.uint64)
-    for i in tl.static_range(len(frequencies.turns)):
-        turns = tl.where(slot == i, frequencies.turns[i], turns)
+def _chosen(listed: Listed, pair: tl.tensor, first: tl.constexpr, bit: tl.constexpr) -> tl.tensor:
+    """A tree of choices. The compiler makes those between a thread's own pairs itself."""
+    if bit == 0:
+        turns = listed.turns[first]
+    else:
+        turns = _chosen(listed, pair, first, bit // 2)
+        if first + bit < len(listed.turns):
+            turns = tl.where((pair & bit) != 0, _chosen(listed, pair, first + bit, bit // 2), turns)
     return turns
 
 
 @triton.jit
 def cos_sin(
-    frequencies: Frequencies | ListedFrequencies,
-    positions: tl.tensor,
-    slot: tl.tensor,
-    form: tl.constexpr,
+    frequencies: Powers | Listed, positions: tl.tensor, pair: tl.tensor, c: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    steps = positions.to(tl.int64)
-    if form.listed:
-        turns = _listed_turns(frequencies, slot)
+    steps = positions.to(tl.int64) + tl.zeros_like(pair)
+    if c.listed:
+        turns = _chosen(frequencies, pair, 0, _top_bit(len(frequencies.turns)))
     else:
-        turns = _turns(frequencies, form.pairs - 1 - slot if form.rising else slot)
+        turns = _power(frequencies, c.rotary_dim // 2 - 1 - pair if c.rising else pair)
         steps = steps << frequencies.shift.to(tl.int64)  # type: ignore[union-attr]
     phase = turns * steps.to(tl.uint64, bitcast=True)
     # Split into the nearest quarter turn and a small angle x, with |x| <= pi/4.
-    quarter = ((phase >> 32).to(tl.uint32) + 2**29) >> 30
-    if form.double:
+    quarter = (phase >> 32).to(tl.int32) + 2**29
+    if c.float64:
         x = (phase << 2).to(tl.int64, bitcast=True).to(tl.float64) * (math.tau / 2**66)
     else:
         x = (phase >> 30).to(tl.int32).to(tl.float32) * (math.tau / 2**34)
-    terms: tl.constexpr = 9 if form.double else 5
-    c, s = _series(x * x, 0, terms), x * _series(x * x, 1, terms)
-    swap = (quarter & 1) != 0
-    cos, sin = tl.where(swap, s * -1.0, c), tl.where(swap, c, s)
-    return tl.where(quarter >= 2, cos * -1.0, cos), tl.where(quarter >= 2, sin * -1.0, sin)
+    terms: tl.constexpr = 9 if c.float64 else 5
+    sign = tl.where(quarter < 0, -1.0, 1.0)
+    if c.magnified:
+        sign *= frequencies.magnitude
+    cos, sin = _series(x * x, 0, terms) * sign, _series(x * x, 1, terms) * (x * sign)
+    is_odd = (quarter & 2**30) != 0
+    return tl.where(is_odd, sin * -1.0, cos), tl.where(is_odd, cos, sin)

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from triton.compiler import ASTSource
+from triton.language.target_info import cuda_capability_geq
 from triton.runtime import driver
 
-from ..._spec.call import Wanted
 from . import kernels, sums
-from .arguments import CacheLayout, Layout, Pointers, Scalars, SideLayout, Strides
+from .arguments import Grid, Numbers, Pointers, Strides
 from .frequencies import frequencies_of
 from .kinds import Kind
-from .tiling import Tiling, Tuning, tiling_of
+from .layout import UNSTRIDED
+from .tiling import Tiling, tiling_of
 
 _FLOAT_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 
@@ -29,7 +30,7 @@ class Binaries(NamedTuple):
     # Triton's compiled kernels, or None for one that is not needed.
     measure: Any
     stage: Any
-    finish: Any
+    weight_gradients: Any
 
 
 class Declared:
@@ -39,61 +40,52 @@ class Declared:
         self.type, self.multiple_of = type, multiple_of
 
 
-def binaries_of(kind: Kind, tuning: Tuning | None = None) -> Binaries:
+def binaries_of(kind: Kind) -> Binaries:
     """Compile for the current device, and load there."""
-    tiling, real = tiling_of(kind, tuning), torch.promote_types(kind.entries.q.dtype, torch.float32)
-    forms, scratch = tiling.forms, _pointer(real, 16 // real.itemsize)
-    entries = {name: kind.entry(name) for name in Pointers._fields}
-    pointers = [x and _pointer(x.dtype, kind.alignment(name)) for name, x in entries.items()]
-    arguments = *pointers, scratch, *_numbers(kind, real), forms.get("q"), forms.get("k")
-    measure = stage = finish = None
-    if any(form.normalises and not form.fits for form in forms.values()):
-        measure = _compile(kernels.stage, (*arguments, True), tiling.threads)
-    if forms:
-        stage = _compile(kernels.stage, (*arguments, False), tiling.threads, tiling.registers)
-    if summed := [getattr(kind.entries, name) for name in summed_parameters(kind)]:
-        gradients = tuple(_pointer(entry.dtype, 1) for entry in summed)
+    tiling, real = tiling_of(kind), torch.promote_types(kind.entries.q.dtype, torch.float32)
+    scratch = _pointer(real, 16 // real.itemsize)
+    arguments = *_arguments(kind, scratch, real), *map(tiling.sides.get, "qkv")
+    measure = stage = gradients = None
+    if not all(side.fits for side in tiling.sides.values()):
+        measure = _compile(kernels.stage, (*arguments, "measure"), tiling.threads)
+    if tiling.sides:
+        job = "backward" if kind.wanted else "into_cache" if kind.cache else "forward"
+        stage = _compile(kernels.stage, (*arguments, job), tiling.threads)
+    if summed := [getattr(kind.entries, name) for name in kind.summed_parameters()]:
+        pointers = tuple(_pointer(entry.dtype, 1) for entry in summed)
         parts = (sums.Part(Declared("i64", 16), Declared("i64")),) * len(summed)
         widths = tuple(prod(entry.shape) for entry in summed)
-        columns = tuple(map(sums.columns_of, widths))
-        finish = _compile(sums.finish, (scratch, gradients, parts, widths, columns), sums.THREADS)
-    return Binaries(kind, tiling, real, measure, stage, finish)
-
-
-def summed_parameters(kind: Kind) -> list[str]:
-    """The weights and biases whose gradients `finish` writes."""
-    wanted = zip(Wanted._fields, kind.wanted or (), strict=False)
-    names = [name for name, is_wanted in wanted if is_wanted and name not in ("q", "k")]
-    return [name for name in names if 0 not in getattr(kind.entries, name).shape]
+        arguments = scratch, pointers, parts, widths, tuple(map(sums.columns_of, widths))
+        gradients = _compile(sums.qknorm_weight_gradients, arguments, sums.THREADS)
+    return Binaries(kind, tiling, real, measure, stage, gradients)
 
 
 def _type_of(dtype: torch.dtype) -> str:
-    integer = f"{'i' if dtype.is_signed else 'u'}{8 * dtype.itemsize}"
-    return _FLOAT_TYPES.get(str(dtype).removeprefix("torch."), integer)
+    """The kernels take float8 as bytes."""
+    sign = "i" if dtype.is_signed and not dtype.is_floating_point else "u"
+    return _FLOAT_TYPES.get(str(dtype).removeprefix("torch."), f"{sign}{8 * dtype.itemsize}")
 
 
 def _pointer(dtype: torch.dtype, alignment: int) -> Declared:
     return Declared(f"*{_type_of(dtype)}", alignment * dtype.itemsize)
 
 
-def _numbers(kind: Kind, real: torch.dtype) -> tuple[Layout, Scalars, Any, CacheLayout | None]:
-    count, size, offset = Declared("i32"), Declared("i64"), Declared("i64", 16)
-
-    def strides(pointer: str) -> Strides:
-        return Strides(*[Declared("i64", kind.alignment(pointer))] * len(Strides._fields))
-
-    def side(name: str) -> SideLayout:
-        x = strides(name)
-        return SideLayout(x, x, x, count, count, offset, offset, offset)
-
-    positions, cos, sin = map(strides, ("positions", "cos", "sin"))
-    layout = Layout(side("q"), side("k"), positions, cos, sin, count, size, count, size)
-    frequencies = cache = None
+def _arguments(kind: Kind, scratch: Declared, real: torch.dtype) -> tuple[Any, ...]:
+    count, size, offset = Declared("u32"), Declared("i64"), Declared("i64", 16)
+    number, small = Declared(_type_of(real)), Declared("i32")
+    pointers, strides = [], []
+    for name in Pointers._fields:
+        entry, alignment = kind.entry(name), kind.alignment(name)
+        pointers.append(entry and _pointer(entry.dtype, alignment))
+        stride = Declared("i64", alignment)
+        strides.append(Strides(*[stride] * 4) if entry and name not in UNSTRIDED else None)
+    grid = Grid(count, size, count, small, count, small, size, size, size)
+    numbers = Numbers(number, number, number, size, offset, offset, offset)
+    frequencies = None
     if kind.entries.positions is not None and not kind.looks_up():
-        frequencies = _unsigned(frequencies_of(kind.settings))
-    if kind.entry("slots") is not None:
-        cache = CacheLayout(strides("v"), strides("slots"), strides("v_out"), size, size)
-    return layout, Scalars(*[Declared(_type_of(real))] * len(Scalars._fields)), frequencies, cache
+        frequencies = _unsigned(frequencies_of(kind.settings))._replace(magnitude=number)
+    sides = tuple(numbers if side in kind.sides() else None for side in "qkv")
+    return Pointers(*pointers), scratch, Pointers(*strides), grid, sides, frequencies
 
 
 def _unsigned(like: Any) -> Any:
@@ -107,9 +99,7 @@ def _is_declared(argument: Any) -> bool:
     return nested or isinstance(argument, Declared)
 
 
-def _compile(
-    kernel: Any, arguments: tuple[Any, ...], threads: int, registers: int | None = None
-) -> Any:
+def _compile(kernel: Any, arguments: tuple[Any, ...], threads: int) -> Any:
     constants, attributes = {}, {}
 
     def type_at(path: tuple[int, ...], argument: Any) -> Any:
@@ -130,7 +120,7 @@ def _compile(
         "num_warps": threads // target.warp_size,
         "num_stages": 1,
         "enable_fp_fusion": False,
-        "maxnreg": registers,
+        "launch_pdl": cuda_capability_geq(9),
     }
     binary = triton.compile(ASTSource(kernel, signature, constants, attributes), target, options)
     binary[1, 1, 1]  # which loads it

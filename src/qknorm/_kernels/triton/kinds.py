@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from ..._spec.call import Call, Operands, Settings, Wanted
+from ..._spec.call import Cache, CacheSettings, Call, Operands, Settings, Wanted
 
 VECTOR_BYTES = 16
 
 
 class Entry(NamedTuple):
-    """An operand's dtype, and its shape without the token axes."""
+    """An array's dtype, and its shape without the axes of tokens or slots."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -25,39 +25,68 @@ class Kind(NamedTuple):
     settings: Settings  # with numbers that serve for the self-test
     entries: Operands  # an `Entry` or None for each
     table_step: int
+    out_dtype: torch.dtype  # of the queries
     wanted: Wanted | None
-    slots: Entry | None  # of a cache
+    cache: Cache | None  # of entries too
+    cache_settings: CacheSettings
+
+    def entry(self, pointer: str) -> Entry | None:
+        """Of a field of `Pointers`, or None if the kernels do not touch it."""
+        known = self.entries._asdict() | (self.cache._asdict() if self.cache else {})
+        side, _, part = pointer.partition("_")
+        if side in ("q", "k", "v"):
+            x = known.get(side)
+            if x is None or 0 in x.shape or (self.wanted and not getattr(self.wanted, side)):
+                return None
+            if part == "dy":
+                return x if self.wanted else None
+            if part == "out":
+                return known.get(f"{side}_cache", x._replace(dtype=self.out_dtype))
+        return known.get(pointer)
+
+    def sides(self) -> list[str]:
+        return [side for side in "qkv" if self.entry(side)]
+
+    def settings_of(self, side: str) -> Settings:
+        return self.cache_settings.of_values() if side == "v" else self.settings
+
+    def heads_and_dim(self, side: str) -> tuple[int, int]:
+        *heads, dim = (self.entry(side) or self.entries.q).shape
+        return prod(heads), dim
+
+    def is_per_head(self, pointer: str) -> bool:
+        """Whether heads differ in a weight, a bias, a table or a scale."""
+        shape = getattr(self.entry(pointer), "shape", ())
+        if pointer.endswith(("weight", "bias")):
+            return prod(shape) > self.entries.q.shape[-1]
+        return prod(shape if pointer.endswith("scale") else shape[:-1]) > 1
 
     def looks_up(self) -> bool:
         return self.entries.positions is not None and self.entries.cos is not None
 
-    def table_per_head(self) -> bool:
-        return self.entries.cos is not None and prod(self.entries.cos.shape[:-1]) > 1
+    def has_full_table(self) -> bool:
+        return bool(self.entries.cos) and self.entries.cos.shape[-1] == self.settings.rotary_dim
 
-    def entry(self, pointer: str) -> Entry | None:
-        """Of a field of `Pointers`, or None if the kernels do not touch it."""
-        if pointer in ("v", "slots", "v_out"):
-            keys = self.slots and self.entry("k")
-            return keys and (self.slots if pointer == "slots" else keys)
-        side, _, part = pointer.partition("_")
-        if side in ("q", "k"):
-            x = getattr(self.entries, side)
-            if x is None or 0 in x.shape or (self.wanted and not getattr(self.wanted, side)):
-                return None
-            if part in ("dy", "out"):
-                return x if part == "out" or self.wanted else None
-        return getattr(self.entries, pointer)
+    def summed_parameters(self) -> list[str]:
+        """The weights and biases whose gradients are added up from partial sums."""
+        names = [name for name in Wanted._fields[2:] if getattr(self.wanted, name, False)]
+        return [name for name in names if 0 not in getattr(self.entries, name).shape]
 
     def channel_step(self, pointer: str) -> int:
         return self.table_step if pointer in ("cos", "sin") else 1
 
     def alignment(self, pointer: str) -> int:
-        """The elements that must divide the address of each row, as they do in a new tensor."""
+        """The elements that must divide the address of each row, as they do in a new tensor.
+
+        It is no more for a float8 result than for its input, so that both have one layout.
+        """
         entry = self.entry(pointer)
-        if entry is None or pointer in ("positions", "slots") or self.channel_step(pointer) != 1:
+        is_scalar = pointer in ("positions", "slots", "k_scale", "v_scale")
+        if entry is None or is_scalar or self.channel_step(pointer) != 1:
             return 1
-        row = entry.shape[-1] if pointer in ("cos", "sin") else self.entries.q.shape[-1]
-        return gcd(row, VECTOR_BYTES // entry.dtype.itemsize)
+        row = entry.shape[-1] if pointer in ("cos", "sin") else self.heads_and_dim(pointer[0])[1]
+        size = entry.dtype.itemsize
+        return gcd(row, VECTOR_BYTES // (size if size > 1 else self.entries.q.dtype.itemsize))
 
 
 def token_shape(call: Call) -> tuple[int, ...]:
@@ -67,14 +96,15 @@ def token_shape(call: Call) -> tuple[int, ...]:
 def kind_of(call: Call) -> Kind:
     settings, operands, axes = call.settings, call.operands, len(token_shape(call))
     table_start = -2 if operands.cos is not None and operands.cos.ndim == operands.q.ndim else -1
-    starts = {"q": axes, "k": axes, "positions": axes, "cos": table_start, "sin": table_start}
-    entries = [
-        None if x is None else Entry(x.dtype, tuple(x.shape[starts.get(name, 0) :]))
-        for name, x in operands._asdict().items()
-    ]
-    # Models with interleaved pairs keep each angle twice in a row, and pass every other entry.
-    table = operands.cos, operands.sin
-    doubled = all(x is not None and x.shape[-1] > 1 and x.stride(-1) == 2 for x in table)
+    starts = dict.fromkeys(("q", "k", "v", "slots"), axes) | {"positions": axes + 1}
+    starts |= {"cos": table_start, "sin": table_start, "k_cache": -2, "v_cache": -2}
+
+    def entry(name: str, x: torch.Tensor | None) -> Entry | None:
+        return None if x is None else Entry(x.dtype, tuple(x.shape[starts.get(name, 0) :]))
+
+    # A complex table's parts, and half of a table with each angle twice in a row, lie so.
+    is_half = operands.cos is not None and 1 < operands.cos.shape[-1] < settings.rotary_dim
+    is_spaced = is_half and operands.cos.stride(-1) == operands.sin.stride(-1) == 2
     # So large an eps keeps even a head of two channels well conditioned.
     usual = settings._replace(
         eps=0.25,
@@ -85,9 +115,15 @@ def kind_of(call: Call) -> Kind:
         magnitude=1.0 if settings.magnitude == 1 else 1.25,
         frequencies=settings.frequencies and _example_frequencies(len(settings.frequencies)),
     )
-    slots = call.cache and Entry(call.cache.slots.dtype, ())
     return Kind(
-        operands.q.device, usual, Operands(*entries), 2 if doubled else 1, call.wanted, slots
+        operands.q.device,
+        usual,
+        Operands(*map(entry, Operands._fields, operands)),
+        2 if is_spaced else 1,
+        (call.out or operands).q.dtype,
+        call.wanted,
+        call.cache and Cache(*map(entry, Cache._fields, call.cache)),
+        call.cache_settings._replace(k_scale=0.3, v_scale=0.7, v_eps=0.25),
     )
 
 

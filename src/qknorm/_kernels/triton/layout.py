@@ -17,22 +17,25 @@ from .kinds import Kind, token_shape
 
 Sizes = tuple[int, ...]
 _TOKEN_AXES = 3
-_PARAMETERS = ("q_weight", "k_weight", "q_bias", "k_bias")
+UNSTRIDED = ("q_weight", "k_weight", "q_bias", "k_bias", "k_scale", "v_scale")
 CACHES = ("k_out", "v_out")
 
 
 class Placement(NamedTuple):
     sizes: Sizes  # outer, middle, and the length of a row
-    strides: Pointers  # `Strides` for each
+    strides: Pointers  # `Strides` for each that has them
     staged: dict[str, tuple[Sizes, Sizes]]  # the shape and strides of each copy
 
 
 def placement_of(kind: Kind, call: Call) -> Placement:
     tokens = token_shape(call)
-    v, slots, k_cache, v_cache, *_ = call.cache or Cache(None, None, None, None)
+    v, slots, k_cache, v_cache, *scales = call.cache or Cache(None, None, None, None)
     q_out, k_out = call.out or Results(None)
     written = q_out, k_cache if call.cache else k_out
-    given = Pointers(*call.operands, *(call.upstream or Results(None)), *written, v, slots, v_cache)
+    upstream = call.upstream or Results(None)
+    given = Pointers(*call.operands, *upstream, *written, v, slots, v_cache, *scales)
+    if call.settings.axes:  # a token's several positions take the place of heads
+        given = given._replace(positions=given.positions.movedim(0, -1)[..., None])
     # These are indexed by a token's position or slot, and so have axes of their own.
     indexed = (("cos", "sin") if kind.looks_up() else ()) + (CACHES if call.cache else ())
     strides: dict[str, Sizes] = {}
@@ -41,7 +44,8 @@ def placement_of(kind: Kind, call: Call) -> Placement:
     for name, x in given._asdict().items():
         if (entry := kind.entry(name)) is None:
             continue
-        shape = tuple(x.shape) if name in _PARAMETERS + indexed else tokens + entry.shape
+        trailing = x.shape[-2:] if name == "positions" and call.settings.axes else entry.shape
+        shape = tuple(x.shape) if name in UNSTRIDED + indexed else (*tokens, *trailing)
         dense[name] = shape, _dense_strides(shape, kind.channel_step(name))
         strides[name] = dense[name][1]
         if x is not None:  # as a result that is yet to be allocated is
@@ -51,7 +55,7 @@ def placement_of(kind: Kind, call: Call) -> Placement:
             else:
                 staged.append(name)
 
-    by_token = [name for name in strides if name not in _PARAMETERS + indexed]
+    by_token = [name for name in strides if name not in UNSTRIDED + indexed]
     axes = _merged(tokens, [strides[name] for name in by_token])
     if len(axes) > _TOKEN_AXES:
         staged += [name for name in by_token if strides[name] != dense[name][1]]
@@ -60,16 +64,19 @@ def placement_of(kind: Kind, call: Call) -> Placement:
     axes.sort()  # tiles lie along the longest, where they have the least padding
     padding = _TOKEN_AXES - len(axes)
 
-    def strides_of(name: str) -> Strides:
-        if name in indexed and name in strides:
+    def strides_of(name: str) -> Strides | None:
+        if name not in strides or name in UNSTRIDED:
+            return None
+        if name in indexed:
             own = strides[name][:-1] if name in CACHES else (strides[name][0], 0)
             return Strides._make((0,) * (len(Strides._fields) - len(own)) + own)
-        if name not in by_token:
-            return Strides()
         own = strides[name]
         head = own[-2] if len(own) == len(tokens) + 2 else 0
         return Strides._make([0] * padding + [own[axis] for _, axis in axes] + [head])
 
+    if call.settings.axes:  # a copy is made of them as they came
+        shape, own = dense["positions"]
+        dense["positions"] = (shape[-2], *shape[:-2]), (own[-2], *own[:-2])
     return Placement(
         (1,) * padding + tuple(size for size, _ in axes),
         Pointers(*map(strides_of, Pointers._fields)),
@@ -90,7 +97,7 @@ def _broadcast_strides(x: Tensor, shape: Sizes) -> Sizes:
 def _is_readable(kind: Kind, name: str, x: Tensor, shape: Sizes, own: Sizes, dense: Sizes) -> bool:
     if name in ("positions", "slots"):
         return x.data_ptr() % x.itemsize == 0
-    fixed = len(shape) if name in _PARAMETERS else 1  # the axes whose strides are compiled in
+    fixed = len(shape) if name in UNSTRIDED else 1  # the axes whose strides are compiled in
     alignment = kind.alignment(name)
     return (
         own[-fixed:] == dense[-fixed:]

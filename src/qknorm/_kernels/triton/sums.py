@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .tiles import Pair, Tile, parameter_rows, store
+from .arguments import Numbers
+from .tiles import Rows, Tile, store, wait_for_earlier_kernels
 
-THREADS, _TILE = 256, tl.constexpr(8192)  # of `finish`: eight vectors in each thread
+THREADS, _TILE = 256, tl.constexpr(8192)  # of the kernel: eight vectors in each thread
 _FEWEST_COLUMNS = 8  # one 32-byte sector of each row
 
 
@@ -22,27 +23,28 @@ class Part(NamedTuple):
 
 
 def columns_of(width: int) -> int:
-    """Of a program of `finish`, so that a wide parameter has about one for each multiprocessor."""
+    """Of a program, so that a wide parameter has about one for each multiprocessor."""
     return min(max(_FEWEST_COLUMNS, triton.next_power_of_2(width) // 128), _TILE.value)
 
 
 @triton.jit
 def store_sums(
     sums: tl.tensor,
-    total: Pair,
-    scale: tl.tensor,
+    row: tl.tensor,
+    total: tl.tensor,
+    numbers: Numbers,
     tile: Tile,
     per_head: tl.constexpr,
-    form: tl.constexpr,
+    c: tl.constexpr,
 ) -> None:
-    program = tile.place.program.to(tl.int64)
-    a, b = tl.sum(total.a, 1, keep_dims=True), tl.sum(total.b, 1, keep_dims=True)
-    if per_head:  # the programs of a run share a row
-        sums += program // (form.head_blocks * form.slot_blocks) * (form.heads * form.dim)
+    """`row` is for a parameter that heads share. The programs of a run share one of any other."""
+    total = tl.sum(total, 1 - c.head_axis, keep_dims=True)
+    if per_head:
+        rows = Rows(sums, (tile.run.number * c.heads + tile.head) * c.dim, tile.head < c.heads)
     else:
-        sums += program // form.slot_blocks * form.dim
-        a, b = tl.sum(a, 0, keep_dims=True), tl.sum(b, 0, keep_dims=True)
-    store(parameter_rows(sums, tile, per_head, form), tile, Pair(a * scale, b * scale), form)
+        first, total = tl.zeros((1, 1, 1), tl.int64), tl.sum(total, c.head_axis, keep_dims=True)
+        rows = Rows(sums, (row + first) * c.dim, first == 0)
+    store(rows, total * numbers.scale, tile, c)
 
 
 @triton.jit
@@ -65,7 +67,7 @@ def _add_up(
 
 
 @triton.jit
-def finish(
+def qknorm_weight_gradients(
     scratch: tl.tensor,
     gradients: tl.tuple,
     parts: tl.tuple,
@@ -73,6 +75,7 @@ def finish(
     columns: tl.constexpr,
 ) -> None:
     """Each program writes a few columns of one gradient, in that gradient's dtype."""
+    wait_for_earlier_kernels()
     block = tl.program_id(0)
     for i in tl.static_range(len(gradients)):
         blocks = (widths[i] + columns[i] - 1) // columns[i]

@@ -1,168 +1,155 @@
-"""Moving a tile between memory and registers. Offsets have 64 bits."""
+"""Moving a tile between memory and registers. Offsets have 64 bits.
+
+A thread holds a vector from each half of a head. So RoPE finds a channel's partner in the same
+thread, whether it pairs the halves or neighbours.
+"""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
 from .arguments import Strides
 
 
 class View(NamedTuple):
     data: tl.tensor | None
-    strides: Strides
+    strides: Strides | None
 
 
-class Place(NamedTuple):
-    """A program, among those of its side, and its row of tokens."""
+class Run(NamedTuple):
+    """A program's tokens."""
 
-    program: tl.tensor
-    row: tl.tensor
+    number: tl.tensor
     outer: tl.tensor
     middle: tl.tensor
-    length: tl.tensor
-
-
-class Rows(NamedTuple):
-    """A pointer to each of a tile's rows in an array, and whether that row exists."""
-
-    start: tl.tensor
-    live: tl.tensor
+    first: tl.tensor
+    count: tl.tensor
 
 
 class Tile(NamedTuple):
-    place: Place
-    first_token: tl.tensor
-    token: tl.tensor  # [1, tokens, 1], counted from the first
-    head: tl.tensor  # [heads, 1, 1]
-    first_slot: tl.tensor
+    """A program's first tile, and how far this one is from it."""
+
+    run: Run
+    token: tl.tensor  # within a row
+    head: tl.tensor
+    first_pair: tl.tensor
+    tokens_on: tl.tensor
+    heads_on: tl.tensor
+    live_tokens: tl.tensor  # false for those that pad it
+    live: tl.tensor  # and for the heads that do
 
 
-class Pair(NamedTuple):
-    """The two channels of each slot."""
+class Rows(NamedTuple):
+    """Only the start moves from step to step, so a thread finds its offsets once."""
 
-    a: tl.tensor
-    b: tl.tensor
-
-
-@triton.constexpr_function
-def real_type(double: bool) -> tl.dtype:
-    return tl.float64 if double else tl.float32
-
-
-@triton.jit
-def tile_at(place: Place, first_token: tl.tensor, index: tl.tensor, form: tl.constexpr) -> Tile:
-    """A token's tiles go through the slots of some heads, and then on to the next heads."""
-    head = index // form.slot_blocks * form.tile_heads + tl.arange(0, form.tile_heads)
-    token, first_slot = tl.arange(0, form.tile_tokens), index % form.slot_blocks * form.tile_slots
-    return Tile(place, first_token, token[None, :, None], head[:, None, None], first_slot)
+    start: tl.tensor
+    offsets: tl.tensor
+    live: tl.tensor
 
 
 @triton.jit
-def live_tokens(tile: Tile) -> tl.tensor:
-    left = tl.minimum(tile.place.length - tile.first_token, tile.token.shape[1])
-    return tile.token < left.to(tl.int32)
+def wait_for_earlier_kernels() -> None:
+    """From Hopper on, a kernel starts while the last one ends, and may touch memory after this."""
+    if cuda_capability_geq(9):
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit
-def slots(tile: Tile, form: tl.constexpr) -> tl.tensor:
-    return tile.first_slot + tl.arange(0, form.tile_slots)[None, None, :]
+def tile_at(run: Run, block: tl.tensor, step: tl.tensor, c: tl.constexpr) -> Tile:
+    """Blocks go through the channels of some heads, and then on to the next heads."""
+    if c.head_blocks * c.channel_blocks == 1:
+        block = 0
+    head = block // c.channel_blocks * c.tile_heads + tl.arange(0, c.tile_heads)
+    head = tl.expand_dims(head, (1 - c.head_axis, 2))
+    token = tl.expand_dims(tl.arange(0, c.tile_tokens), (c.head_axis, 2))
+    first_pair = block % c.channel_blocks * c.tile_pairs
+    tokens = tl.cast(step, tl.int32) * (0 if c.walks_heads else c.tile_tokens)
+    heads = tl.cast(step, tl.int32) * (c.tile_heads if c.walks_heads else 0)
+    live_tokens = token < run.count - tokens
+    live = live_tokens & is_head(head, c)
+    return Tile(run, run.first + token, head, first_pair, tokens, heads, live_tokens, live)
 
 
 @triton.jit
-def live_heads(tile: Tile, form: tl.constexpr) -> tl.tensor:
-    return (tile.head < form.heads) | (form.heads % form.tile_heads == 0)
+def is_head(head: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    return (head < c.heads) | (c.heads % c.tile_heads == 0)
 
 
 @triton.jit
-def live_slots(tile: Tile, form: tl.constexpr) -> Pair:
-    slot = slots(tile, form)
-    whole: tl.constexpr = form.dim % (2 * form.tile_slots) == 0
-    return Pair((slot < (form.dim + 1) // 2) | whole, (slot < form.dim // 2) | whole)
+def head_rows(view: View, tile: Tile) -> Rows:
+    """For a view that has been moved on by `stride_of` at each step."""
+    offsets = token_rows(view, tile).offsets + tile.head * view.strides.head
+    return Rows(view.data, offsets, tile.live)
 
 
 @triton.jit
-def token_rows(view: View, tile: Tile, head_offset: tl.tensor) -> Rows:
-    """What stays the same from tile to tile is added first, and so takes just one pointer."""
-    place, strides = tile.place, view.strides
-    row = view.data + (place.outer * strides.outer + place.middle * strides.middle)
-    start = row + (tile.token * strides.token + head_offset)
-    return Rows(start + tile.first_token * strides.token, live_tokens(tile))
+def stride_of(view: View, c: tl.constexpr) -> tl.tensor:
+    return c.tile_heads * view.strides.head if c.walks_heads else c.tile_tokens * view.strides.token
 
 
 @triton.jit
-def head_rows(view: View, tile: Tile, form: tl.constexpr) -> Rows:
-    rows = token_rows(view, tile, tile.head * view.strides.head)
-    return Rows(rows.start, rows.live & live_heads(tile, form))
+def token_rows(view: View, tile: Tile) -> Rows:
+    run, strides = tile.run, view.strides
+    offsets = run.outer * strides.outer + run.middle * strides.middle + tile.token * strides.token
+    return Rows(view.data + tile.tokens_on * strides.token, offsets, tile.live_tokens)
 
 
 @triton.jit
-def parameter_rows(data: tl.tensor, tile: Tile, per_head: tl.constexpr, form: tl.constexpr) -> Rows:
-    if per_head:
-        rows = Rows(data + tile.head.to(tl.int64) * form.dim, live_heads(tile, form))
+def load_each(rows: Rows, offset: tl.tensor) -> tl.tensor:
+    """One element of each row."""
+    return tl.load(rows.start + (rows.offsets + offset), rows.live, 0)
+
+
+@triton.jit
+def channels(tile: Tile, c: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Of the two halves. Those that pad a tile are `dim` or more."""
+    pairs: tl.constexpr = c.rotary_dim // 2
+    i = tile.first_pair + tl.arange(0, c.tile_pairs)[None, None, :]
+    if c.interleaved or pairs == 0:
+        a = tile.first_pair + i
+        b = a + c.tile_pairs
     else:
-        rows = Rows(data + tl.zeros((1, 1, 1), tl.int64), tl.full((1, 1, 1), 1, tl.int1))
-    return rows
+        # The rotated channels' halves, and then those of the rest. As `i + tl.where(...)`, Triton
+        # 3.8 would not see that they are vectors.
+        half: tl.constexpr = (c.dim + 1) // 2
+        a = tl.where(i < pairs, i, tl.where(i < half, i + pairs, i + c.dim))
+        b = tl.where(i < pairs, i + pairs, i + half)
+    return a, b
 
 
 @triton.jit
-def spread(rows: Rows, tile: Tile) -> tl.tensor:
-    """Each token and head loads a shared row for itself, from the cache.
-
-    Triton would otherwise lay one copy out over all threads, and move the tile to it and back.
-    """
-    return rows.start + tl.zeros_like(tile.token + tile.head)
+def is_below(channel: tl.tensor, end: tl.constexpr, c: tl.constexpr) -> tl.tensor:
+    return (channel < end) | (end == 2 * c.tile_pairs * c.channel_blocks)
 
 
 @triton.jit
-def _adjacent(tile: Tile, form: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    channel = 2 * tile.first_slot + tl.arange(0, 2 * form.tile_slots)[None, None, :]
-    return channel, (channel < form.dim) | (form.dim % (2 * form.tile_slots) == 0)
-
-
-@triton.jit
-def _apart(tile: Tile, form: tl.constexpr) -> Pair:
-    """The two halves of the channels that rotate, and then the two halves of the rest."""
-    slot = slots(tile, form)
-    if form.dim == 2 * form.pairs:
-        a, b = slot, slot + form.pairs
-    else:
-        a = slot + tl.where(slot < form.pairs, 0, form.pairs)
-        b = slot + tl.where(slot < form.pairs, form.pairs, (form.dim + 1) // 2)
-    return Pair(a, b)
-
-
-@triton.jit
-def load(rows: Rows, tile: Tile, form: tl.constexpr) -> Pair:
+def load(rows: Rows, width: tl.constexpr, tile: Tile, c: tl.constexpr) -> tl.tensor:
     """Zeros where the tile reaches past the array."""
-    row, live = spread(rows, tile), rows.live
-    if form.adjacent:
-        channel, live_channel = _adjacent(tile, form)
-        x = tl.load(row + channel, live & live_channel, other=0)
-        a, b = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], form.tile_slots, 2)))
-    else:
-        channel, live_channel = _apart(tile, form), live_slots(tile, form)
-        a = tl.load(row + channel.a, live & live_channel.a, other=0)
-        b = tl.load(row + channel.b, live & live_channel.b, other=0)
-    return Pair(a.to(real_type(form.double)), b.to(real_type(form.double)))
+    a, b = channels(tile, c)
+    first = tl.load(rows.start + (rows.offsets + a), rows.live & is_below(a, width, c), 0)
+    second = tl.load(rows.start + (rows.offsets + b), rows.live & is_below(b, width, c), 0)
+    return tl.join(first, second)
 
 
 @triton.jit
-def store(rows: Rows, tile: Tile, y: Pair, form: tl.constexpr) -> None:
-    row, live = rows.start, rows.live
-    a, b = y.a.to(row.dtype.element_ty), y.b.to(row.dtype.element_ty)
-    if form.adjacent:
-        channel, live_channel = _adjacent(tile, form)
-        both = tl.reshape(tl.join(a, b), (a.shape[0], a.shape[1], 2 * form.tile_slots))
-        tl.store(row + channel, both, live & live_channel)
-    else:
-        channel, live_channel = _apart(tile, form), live_slots(tile, form)
-        tl.store(row + channel.a, a, live & live_channel.a)
-        tl.store(row + channel.b, b, live & live_channel.b)
+def store(rows: Rows, y: tl.tensor, tile: Tile, c: tl.constexpr) -> None:
+    a, b = channels(tile, c)
+    first, second = tl.split(y.to(rows.start.dtype.element_ty))
+    tl.store(rows.start + (rows.offsets + a), first, rows.live & is_below(a, c.dim, c))
+    tl.store(rows.start + (rows.offsets + b), second, rows.live & is_below(b, c.dim, c))
 
 
 @triton.jit
-def copy(target: Rows, source: Rows, tile: Tile, form: tl.constexpr) -> None:
-    channel, live_channel = _adjacent(tile, form)
-    live = target.live & live_channel
-    tl.store(target.start + channel, tl.load(source.start + channel, live), live)
+def widened(x: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    if x.dtype == tl.bfloat16:  # a cast would take half as many instructions again
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return x.to(tl.float64 if c.float64 else tl.float32)
+
+
+@triton.jit
+def even_and_odd(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2] // 2, 2)))

@@ -1,113 +1,144 @@
-"""How q and k are cut into tiles. Sizes follow from register counts: none was tuned on a GPU."""
+"""How q, k and v are cut into tiles. Sizes follow from register counts: none was tuned on a GPU."""
 
+from collections.abc import Iterator
 from math import gcd, prod
 from typing import NamedTuple
 
-from triton import cdiv, next_power_of_2
+import torch
+from triton import __version__, cdiv, next_power_of_2
 
-from ..._spec.call import LAYER_NORM, NO_NORM
-from .arguments import Form
+from ..._spec.call import LAYER_NORM, NO_NORM, RMS_NORM
+from .arguments import Constants
 from .kinds import VECTOR_BYTES, Kind
 
 _MOST_THREADS = 512
 _LONGEST_GROUP = 8192  # elements that stay in registers, in float32
+_EXPONENT_BITS: dict[object, int] = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
+_FEWEST_HEADS = 3  # that are worth walking
+# Of a tile's axes, over threads. With heads there, a thread finds the angles of one token alone.
+_LAST_TO_SPREAD = int(__version__.startswith("3.6"))
 
 
 class Tuning(NamedTuple):
-    """The sizes for heads that are normalised alone. `make sweep` tries others.
+    """`make sweep` tries others.
 
     Attributes:
         threads: The fewest of a program.
-        tile_heads: The most of a tile. They share their angles.
         depth: How many pairs of vectors a thread works on at once.
-        registers: The most of a thread, on NVIDIA. Left alone, its assembler takes a third more.
-        enough_threads: Of a grid. Past this, programs take more tokens instead. It does not depend
+        enough_programs: Of a grid. Past this, programs take more steps instead. It does not depend
             on the device, so the order of the weight gradients' sums does not.
+        most_steps: Of a program. A float32 sum can take 64 without losing digits.
     """
 
     threads: int
-    tile_heads: int
     depth: int
-    registers: int | None
-    enough_threads: int
+    enough_programs: int
+    most_steps: int
 
 
-# An H100 holds 84,000 threads of 96 registers, so the backward grid is three to six waves.
-TUNINGS = {"forward": Tuning(128, 4, 2, 96, 2**29), "backward": Tuning(128, 4, 1, 96, 2**18)}
+TUNINGS = {
+    "forward by heads": Tuning(64, 2, 2048, 16),
+    "backward by heads": Tuning(64, 1, 2048, 32),
+    "forward by tokens": Tuning(128, 2, 1024, 16),
+    "backward by tokens": Tuning(128, 2, 512, 32),
+}
+
+
+def candidates(name: str) -> Iterator[Tuning]:
+    """The tuning in use, and then each field halved and doubled."""
+    yield (now := TUNINGS[name])
+    for field, value in now._asdict().items():
+        yield from (now._replace(**{field: n}) for n in (value // 2, 2 * value) if n)
 
 
 class Tiling(NamedTuple):
+    tuning: Tuning
     threads: int
-    registers: int | None
-    enough_programs: int
-    forms: dict[str, Form]  # of each side that has work to do
+    sides: dict[str, Constants]  # of each that has work to do
 
 
-def tiling_of(kind: Kind, tuning: Tuning | None = None) -> Tiling:
-    """A thread takes two vectors of a head."""
-    settings, tuning = kind.settings, tuning or TUNINGS["backward" if kind.wanted else "forward"]
-    dim, item_size = kind.entries.q.shape[-1], kind.entries.q.dtype.itemsize
-    head_counts = {s: prod(x.shape[:-1]) for s in "qk" if (x := kind.entry(s)) is not None}
-    per_thread, slots = 2 * VECTOR_BYTES // item_size, next_power_of_2(cdiv(dim, 2))
+def tuning_name(kind: Kind) -> str:
+    shapes = {side: kind.heads_and_dim(side) for side in kind.sides()}
+    longest = _LONGEST_GROUP // 8
+    walks_heads = (
+        sum(heads for side, (heads, _) in shapes.items() if side != "v") >= _FEWEST_HEADS
+        and all(dim <= longest for _, dim in shapes.values())
+        and not any(kind.settings_of(side).whole_projection for side in shapes)
+        and not any(map(kind.is_per_head, (*kind.summed_parameters(), "cos")))
+    )
+    return f"{'backward' if kind.wanted else 'forward'} by {'heads' if walks_heads else 'tokens'}"
 
-    def together(side: str) -> int:
-        return next_power_of_2(head_counts[side]) if settings.whole_projection else 1
 
-    groups = {side: 2 * slots * together(side) for side in head_counts}
-    fitting = [n for n in groups.values() if n <= _LONGEST_GROUP * 4 // max(4, item_size)]
-    threads = max(tuning.threads, min(max(fitting, default=0) // per_thread, _MOST_THREADS))
-    capacity = threads * per_thread
-    is_tuned = threads == tuning.threads and not settings.whole_projection and bool(fitting)
+def tiling_of(kind: Kind) -> Tiling:
+    tuning, item_size = TUNINGS[name := tuning_name(kind)], kind.entries.q.dtype.itemsize
+    per_thread = tuning.depth * 2 * VECTOR_BYTES // item_size
 
-    def form(side: str) -> Form:
-        heads, group = head_counts[side], groups[side]
-        _, weight, bias = kind.entries.of_side(side)
-        per_head = [x is not None and prod(x.shape) != dim for x in (weight, bias)]
-        sums = [getattr(kind.wanted, f"{side}_{part}", False) for part in ("weight", "bias")]
-        tile_heads, tile_tokens, tile_slots = together(side), max(1, capacity // group), slots
-        if group not in fitting:
-            tile_slots = min(slots, capacity // 2)
-            tile_heads = min(tile_heads, capacity // (2 * tile_slots))
-        elif is_tuned:
-            rows = tile_tokens * tuning.depth
-            tile_heads = gcd(heads, tuning.tile_heads, rows)
-            tile_tokens = rows // tile_heads
-        return Form(
-            double=item_size == 8,
-            normalises=settings.kind != NO_NORM,
-            centres=settings.kind == LAYER_NORM,
+    def padded(side: str) -> tuple[int, int]:
+        """The heads of a group, and the pairs of a head."""
+        heads, dim = kind.heads_and_dim(side)
+        together = heads if kind.settings_of(side).whole_projection else 1
+        return next_power_of_2(together), next_power_of_2(max(2, cdiv(dim, 2)))
+
+    groups = {side: 2 * prod(padded(side)) for side in kind.sides()}
+    fitting = {
+        side: n for side, n in groups.items() if n <= _LONGEST_GROUP * 4 // max(4, item_size)
+    }
+    widest = max((n for side, n in fitting.items() if side != "v"), default=0)
+    threads = max(tuning.threads, min(widest // per_thread, _MOST_THREADS))
+    capacity, sides, first_block = threads * per_thread, {}, 0
+    walks_heads = name.endswith("heads")
+    for side, group in groups.items():
+        settings, (heads, dim) = kind.settings_of(side), kind.heads_and_dim(side)
+        (tile_heads, tile_pairs), tile_tokens = padded(side), max(1, capacity // group)
+        if side not in fitting:
+            tile_pairs = min(tile_pairs, capacity // 2)
+            tile_heads = min(tile_heads, capacity // (2 * tile_pairs))
+        elif walks_heads:  # the sides share their tokens
+            tile_heads = gcd(heads, tuning.depth)
+            tile_tokens = max(1, capacity // tuning.depth // widest)
+        elif not settings.whole_projection:  # heads share their angles
+            tile_heads = gcd(heads, tile_tokens)
+            tile_tokens //= tile_heads
+        float8 = _EXPONENT_BITS.get(getattr(kind.entry(f"{side}_out"), "dtype", None), 0)
+        axes, weight_per_head = settings.axes or (0,), kind.is_per_head(f"{side}_weight")
+        folds = settings.kind == RMS_NORM and settings.rotary_dim > 0 and not settings.after_rope
+        sides[side] = Constants(
+            float64=item_size == 8,
+            norm=settings.kind != NO_NORM,
+            layer_norm=settings.kind == LAYER_NORM,
             whole_projection=settings.whole_projection,
             after_rope=settings.after_rope and settings.kind != NO_NORM,
-            fits=group in fitting,
             heads=heads,
             dim=dim,
-            pairs=settings.rotary_dim // 2,
-            adjacent=settings.interleaved or settings.rotary_dim == 0,
-            rising=settings.base < 1,
+            rotary_dim=settings.rotary_dim,
+            interleaved=settings.interleaved,
+            weight_per_head=weight_per_head,
+            bias_per_head=kind.is_per_head(f"{side}_bias"),
+            weight_gradient=f"{side}_weight" in kind.summed_parameters(),
+            bias_gradient=f"{side}_bias" in kind.summed_parameters(),
+            paged=side != "q" and kind.cache is not None,
+            float8=float8,
+            scale_per_head=kind.is_per_head(f"{side}_scale"),
+            copied=side == "v" and settings.kind == NO_NORM and not float8,
             listed=settings.frequencies is not None,
+            rising=settings.base < 1,
             magnified=settings.magnitude != 1,
-            table_per_head=kind.table_per_head(),
+            positions=max(axes) + 1,
+            axes=sum(1 << axis * len(axes) + pair for pair, axis in enumerate(axes) if axis),
+            full_table=kind.has_full_table(),
+            table_per_head=kind.is_per_head("cos"),
             table_step=kind.table_step,
-            weight_per_head=per_head[0],
-            bias_per_head=per_head[1],
-            sums_weight=sums[0],
-            sums_bias=sums[1],
+            walks_heads=walks_heads,
+            head_axis=_LAST_TO_SPREAD if walks_heads else 0,
+            weights_in_angles=folds and name == "forward by heads" and not weight_per_head,
+            fits=side in fitting or settings.kind == NO_NORM,
             tile_heads=tile_heads,
             tile_tokens=tile_tokens,
-            tile_slots=tile_slots,
-            head_blocks=cdiv(heads, tile_heads),
-            slot_blocks=cdiv(dim, 2 * tile_slots),
+            tile_pairs=tile_pairs,
+            vector=min(kind.alignment(side), tile_pairs),
+            head_blocks=(head_blocks := cdiv(heads, tile_heads)),
+            channel_blocks=(channel_blocks := cdiv(dim, 2 * tile_pairs)),
+            first_block=first_block,
         )
-
-    enough = max(1, tuning.enough_threads // threads)
-    is_lean = is_tuned and _is_lean(kind)
-    forms = {side: form(side) for side in head_counts}
-    return Tiling(threads, tuning.registers if is_lean else None, enough, forms)
-
-
-def _is_lean(kind: Kind) -> bool:
-    """Any other kind of call may spill under the limit on registers."""
-    settings = kind.settings
-    usual_norm = settings.kind != LAYER_NORM and not settings.after_rope
-    usual_rope = not (settings.frequencies or kind.looks_up() or kind.table_per_head())
-    return kind.entries.q.dtype.itemsize < 8 and usual_norm and usual_rope and kind.slots is None
+        first_block += head_blocks * channel_blocks
+    return Tiling(tuning, threads, sides)
