@@ -18,7 +18,7 @@ import torch
 from patch_models import Rotations, all_fused, largest_error, outcome
 
 import qknorm
-from qknorm._patch.steps import UnfusedWarning
+from qknorm._patch.report import UnfusedWarning
 
 ROOT = Path(__file__).resolve().parents[1]
 TOLERANCE = 1e-4
@@ -43,25 +43,34 @@ def try_family(models: ModuleType, family: str) -> tuple[str, str]:
         return "not built", summary(error)
     try:
         report = qknorm.patch(model)
-        with all_fused(model, report.fused), warnings.catch_warnings(record=True) as trained:
-            warnings.filterwarnings("always", ".*tables need a gradient", UnfusedWarning)
+        excused = ".*" if report.norm_only else ".*tables need a gradient"
+        with all_fused(model, report.fused), warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", excused, UnfusedWarning)
             difference = largest_error(outcome(model, **inputs), expected)
-        with all_fused(model, report.fused), Rotations() as rotations, torch.no_grad():
-            model(**inputs)
+        if not report.norm_only:
+            with all_fused(model, report.fused), Rotations() as rotations, torch.no_grad():
+                model(**inputs)
     except Exception as error:
         return "WRONG", summary(error)
     if not difference <= TOLERANCE:
         return "WRONG", f"differs by {difference:.1e}"
     if report.skipped or report.norm_only:
-        reasons = "; ".join(
-            line.split(": ")[1].rstrip(".") for line in str(report).splitlines()[1:]
-        )
+        lines = [line.partition(": ")[2] for line in str(report).splitlines()[1:]]
+        lines = [str(x.message).partition(", since ")[2] for x in caught] or lines
+        reasons = "; ".join(dict.fromkeys(line.split(": ")[0].rstrip(".") for line in lines))
         if len(report.norm_only) < len(report.fused):
             reasons = f"in some layers, {reasons}"
         return "left alone" if report.skipped else "norms alone", reasons
-    if trained:
+    if caught:
         return "norms alone", "only while its RoPE tables are trained"
     return VERDICTS[0 if rotations.count else 1], f"differs by {difference:.1e}"
+
+
+def try_forms(models: ModuleType, family: str) -> tuple[str, str]:
+    """The worst of the family's models, such as "gemma4" and "gemma4 vision"."""
+    forms = [x for x in getattr(models, "FAMILY_OPTIONS", ()) if x.startswith(f"{family} ")]
+    results = [try_family(models, name) for name in (family, *forms)]
+    return max(results, key=lambda result: VERDICTS.index(result[0]))
 
 
 def table(library: str, results: Results) -> str:
@@ -94,7 +103,7 @@ def main() -> int:
     for library in [args.library] if args.library else LIBRARIES:
         models, results = importlib.import_module(LIBRARIES[library]), {}
         for family in args.family or models.families():
-            results[family] = try_family(models, family)
+            results[family] = try_forms(models, family)
             print(family, *results[family], sep=": ", flush=True)
         counts = Counter(verdict for verdict, _ in results.values()).most_common()
         print(f"{library}:", "; ".join(f"{count} {verdict}" for verdict, count in counts))

@@ -15,11 +15,11 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qknorm._patch.attention import norms_of
 from qknorm._patch.classes import own_class
 from qknorm._patch.names import KEY_NORM
-from qknorm._patch.steps import UnfusedWarning
-from qknorm._spec.call import Operands
+from qknorm._patch.report import UnfusedWarning
+from qknorm._patch.rope.attention import norms_of
+from qknorm._spec.call import NO_NORM, Operands
 
 BATCH, TOKENS, VOCABULARY, WIDTH = 2, 12, 96, 64
 MOST_PARAMETERS = 100_000_000
@@ -152,6 +152,7 @@ FAMILY_OPTIONS = {
     "dots3_note": _PATCHES
     | {"model": "Dots3NoteVisionModel", "adapter_in_dim": WIDTH, "adapter_out_dim": 32}
     | {"mlp_layer_types": ["dense"] * 4},
+    "embedding_gemma2": {"global_head_dim": 32},
     "esmc": {"num_key_value_heads": 4},
     "esmfold2": {"make": _atom_encoder, "inputs": _atoms},
     "exaone4": _WINDOWS,
@@ -171,6 +172,18 @@ FAMILY_OPTIONS = {
     },
     "gemma3n": _WINDOWS | {"num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.0] * 4},
     "gemma4": _GEMMA4,
+    "gemma4 vision": {
+        "model": "Gemma4VisionModel",
+        "patch_size": 2,
+        "pooling_kernel_size": 2,
+        "position_embedding_size": 8,
+        "inputs": lambda _: {
+            "pixel_values": random_tensor(BATCH, 16, 12),
+            "pixel_position_ids": torch.cartesian_prod(*2 * [torch.arange(4)]).expand(
+                BATCH, -1, -1
+            ),
+        },
+    },
     "gemma4_unified": _GEMMA4,
     "glm5_next": _PATCHES | {"model": "Glm5NextVisionModel"},
     "glm_ocr": _PATCHES | {"model": "GlmOcrVisionModel"},
@@ -383,5 +396,6 @@ class Rotations(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.name() == "qknorm::forward":
-            self.count += Operands(*args[: len(Operands._fields)]).cos is not None
+            *operands, norm = args[: len(Operands._fields) + 1]
+            self.count += Operands(*operands).cos is not None and norm != NO_NORM
         return function(*args, **(kwargs or {}))

@@ -10,10 +10,11 @@ import pytest
 import torch
 from patch_models import all_fused, build, largest_error, outcome, token_ids
 from torch import nn
+from torch.profiler import profile
 from transformers.models.gemma3 import modeling_gemma3 as gemma3
 
 import qknorm
-from qknorm._patch.steps import UnfusedWarning
+from qknorm._patch.report import UnfusedWarning
 
 LAYERS = [f"model.layers.{i}.self_attn" for i in range(4)]
 
@@ -32,21 +33,22 @@ def test_the_report_names_the_fused_layers_and_the_other_norms(model):
 
 def test_the_report_prints_each_reason_once():
     lines = repr(qknorm.patch(build("olmoe", clip_qkv=1.0))).splitlines()
-    assert lines[1:] == [
-        f"Norms alone, without RoPE, in {', '.join(LAYERS[:3])} and 1 more: "
-        "a hook or its own code must see its heads between the norm and RoPE: "
-        "to fuse its RoPE, move that before the norm or after RoPE."
-    ]
+    assert len(lines) == 2 and lines[1].startswith(
+        f"Norms alone, without RoPE, in {', '.join(LAYERS[:3])} and 1 more: `query_states.clamp_("
+    )
+    assert lines[1].endswith(
+        "needs the heads between the norm and RoPE: "
+        "to fuse the two, move that before the norm or after RoPE."
+    )
 
 
 @pytest.mark.parametrize(("norms", "own_calls"), [(True, 0), (False, 17)])
-def test_other_norms_run_on_rms_norm_unless_turned_off(model, monkeypatch, norms, own_calls):
+def test_other_norms_run_on_rms_norm_unless_turned_off(model, norms, own_calls):
     qknorm.patch(model, norms=not norms)
     assert len(qknorm.patch(model, norms=norms).norms) == 17 - own_calls
-    calls, own = [], gemma3.Gemma3RMSNorm._norm
-    monkeypatch.setattr(gemma3.Gemma3RMSNorm, "_norm", lambda *a: calls.append(1) or own(*a))
-    model(token_ids())
-    assert len(calls) == own_calls
+    with profile() as events:
+        model(token_ids())
+    assert sum(event.name == "aten::rsqrt" for event in events.events()) == own_calls
 
 
 def test_another_instance_is_untouched_and_unpatch_restores_the_first(model):
@@ -140,7 +142,7 @@ def default_bfloat16():
         default_bfloat16,
     ],
 )
-def test_the_callers_modes_do_not_reach_the_probe(model, mode):
+def test_the_callers_modes_do_not_change_the_report(model, mode):
     with mode():
         report = qknorm.patch(model)
     assert (report.fused, len(report.norms)) == (LAYERS, 17)
@@ -169,11 +171,11 @@ def test_an_eps_changed_later_counts(model):
     assert qknorm.patch(model).fused == LAYERS
     for each in (model, own):
         each.model.layers[0].self_attn.k_norm.eps = each.model.norm.eps = 0.5
-    with pytest.warns(UnfusedWarning):
+    with all_fused(model, LAYERS):
         assert largest_error(outcome(model), outcome(own)) <= 1e-4
 
 
-def test_a_path_that_the_probe_never_saw_warns_and_gives_the_models_own_result():
+def test_a_path_that_is_first_taken_later_warns_and_gives_the_models_own_result():
     model = build("olmoe")
     own = copy.deepcopy(model)
     assert qknorm.patch(model).fused == LAYERS
@@ -183,13 +185,13 @@ def test_a_path_that_the_probe_never_saw_warns_and_gives_the_models_own_result()
 
 
 @pytest.mark.parametrize("name", ["gemma3", "hunyuan_v1_dense"])
-def test_tables_of_another_form_warn_and_give_the_models_own_result(name):
+def test_one_position_for_all_tokens_is_fused(name):
     model = build(name)
     one_position = {"input_ids": token_ids(), "position_ids": torch.tensor([[3]])}
     one_position["attention_mask"] = torch.ones_like(token_ids())
     expected = model(**one_position).logits
     qknorm.patch(model)
-    with pytest.warns(UnfusedWarning, match="the form of its tables"):
+    with all_fused(model, LAYERS):
         torch.testing.assert_close(model(**one_position).logits, expected)
 
 
@@ -220,15 +222,14 @@ def _with_unlike_halves(own):
         (gemma3.Gemma3RMSNorm, "_norm", lambda own: _scaled(own, 1.001)),
         (gemma3.Gemma3RMSNorm, "_norm", lambda _: _without_gradient_through_the_mean),
         (gemma3.Gemma3RMSNorm, "_norm", lambda _: _with_eps_outside_the_root),
-        (gemma3, "rotate_half", lambda own: _scaled(own, 1.01)),
-        (gemma3.Gemma3RotaryEmbedding, "forward", _with_unlike_halves),
+        (gemma3, "rotate_half", lambda _: lambda x: x.flip(-1)),
         (
             gemma3.Gemma3Attention,
             "forward",
             lambda own: functools.wraps(own)(lambda *a, _own=own, **k: _own(*a, **k)),
         ),
     ],
-    ids=["scale", "gradient", "eps", "rotation", "tables", "hidden forward"],
+    ids=["scale", "gradient", "eps", "rotation", "hidden forward"],
 )
 def test_a_release_that_changes_the_stage_costs_speed_alone(
     model, monkeypatch, owner, name, change
@@ -238,6 +239,34 @@ def test_a_release_that_changes_the_stage_costs_speed_alone(
     report = qknorm.patch(model)
     assert (list(report.skipped) if name == "_norm" else report.norm_only) == LAYERS
     assert largest_error(outcome(model), expected) <= 1e-4
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "change"),
+    [
+        (gemma3, "rotate_half", lambda own: _scaled(own, 1.01)),
+        (gemma3.Gemma3RotaryEmbedding, "forward", _with_unlike_halves),
+    ],
+    ids=["scale", "unlike halves"],
+)
+def test_a_later_change_that_other_tables_express_stays_fused(
+    model, monkeypatch, owner, name, change
+):
+    own = copy.deepcopy(model)
+    qknorm.patch(model)
+    before = outcome(model)
+    monkeypatch.setattr(owner, name, change(getattr(owner, name)))
+    assert largest_error(outcome(own), before) > 1e-3
+    with all_fused(model, LAYERS):
+        assert largest_error(outcome(model), outcome(own)) <= 1e-4
+
+
+def test_a_patched_layer_reads_no_value_and_so_never_waits_for_a_device(model):
+    qknorm.patch(model.to("meta"))
+    layer, x = model.get_submodule(LAYERS[0]), torch.empty(2, 5, 64, device="meta")
+    tables = torch.empty(2, 2, 5, 16, device="meta").unbind()
+    with all_fused(model, LAYERS):
+        assert layer(x, position_embeddings=tables, attention_mask=None)[0].shape == x.shape
 
 
 def test_only_the_layer_that_differs_is_not_fully_fused(model):

@@ -10,6 +10,7 @@ import torch
 import transformers
 from accelerate import dispatch_model
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
+from handwritten import exhaustive
 from patch_models import TOKENS, all_fused, build, largest_error, outcome, token_ids
 from processes import output_of
 from torch import distributed
@@ -17,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 import qknorm
-from qknorm._patch.steps import UnfusedWarning
+from qknorm._patch.report import UnfusedWarning
 
 LAYERS = [f"model.layers.{i}.self_attn" for i in range(4)]
 
@@ -289,7 +290,7 @@ def test_a_hook_on_a_norm_takes_effect_for_as_long_as_it_is_there(own, patched, 
     assert_same_and_fused(patched, own)
 
 
-def test_a_hooked_layer_is_reported_and_the_probe_fires_no_hook(own):
+def test_a_hooked_layer_is_reported_and_patch_fires_no_hook(own):
     calls = []
     for name in (f"{LAYERS[1]}.q_norm", f"{LAYERS[2]}.q_proj", LAYERS[3], "model.norm"):
         own.get_submodule(name).register_forward_hook(lambda *_: calls.append(1))
@@ -298,7 +299,9 @@ def test_a_hooked_layer_is_reported_and_the_probe_fires_no_hook(own):
     assert not calls
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gemma3n", "olmo2", "cohere", "hunyuan_v1_dense"])
+@pytest.mark.parametrize(
+    "name", ["gemma3", "hunyuan_v1_dense", *exhaustive("gemma3n", "olmo2", "cohere")]
+)
 def test_torch_compile_makes_one_graph_with_the_fused_op_for_any_length(name):
     options = {"layer_types": ["sliding_attention"], "num_kv_shared_layers": 0}
     options |= {"activation_sparsity_pattern": [0.0]}

@@ -6,6 +6,7 @@ import importlib.util
 import pytest
 import torch
 import transformers
+from handwritten import exhaustive
 from patch_models import Rotations, all_fused, build, inputs_for, largest_error, outcome, token_ids
 
 import qknorm
@@ -15,6 +16,7 @@ FAMILIES = {
     "gemma3": (4, 4),
     "gemma3 multimodal": (4, 4),
     "gemma3n": (4, 6),  # q and k apart, and two layers borrow their keys
+    "gemma4 vision": (4, 8),  # each half of a head is rotated by itself
     "t5gemma2": (8, 8),
     "qwen3": (4, 4),
     "qwen3_vl": (4, 4),
@@ -26,6 +28,7 @@ FAMILIES = {
     "chameleon": (4, 4),
     "llama4": (3, 6),  # the norm follows RoPE, for q and k apart
     "hunyuan_v1_dense": (4, 8),
+    "hunyuan_vl": (4, 8),  # the two channels of a pair have different angles
     "nanochat": (4, 8),
     "phi": (4, 4),  # RoPE gets a slice of the channels
     "stablelm": (4, 4),  # a norm for each head
@@ -68,7 +71,9 @@ def outcome_in(name, model, dtype):
     return outcome(model, **inputs_for(name, model))
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3", "olmo2", "cohere", "llama4", "phi"])
+@pytest.mark.parametrize(
+    "name", ["gemma3", "phi", *exhaustive("qwen3", "olmo2", "cohere", "llama4")]
+)
 def test_in_bfloat16_the_patch_is_no_further_from_float32(name):
     # Every expert takes every token: otherwise one routing that flips outweighs all rounding.
     routed = {"num_experts_per_tok": 4} if name == "llama4" else {}
@@ -119,20 +124,13 @@ def test_gemma_3_trains_to_the_same_losses_and_generates_the_same_tokens():
     assert tokens == expected_tokens
 
 
-@pytest.mark.parametrize(
-    ("name", "options", "reason"),
-    [
-        ("olmoe", {"clip_qkv": 0.5}, "between the norm and RoPE"),
-        ("hunyuan_vl", {}, "tables differ between the two channels of a pair"),
-    ],
-)
-def test_a_layer_whose_rope_cannot_be_fused_has_its_norms_fused(name, options, reason):
-    model = build_or_skip(name, **options)
+def test_a_layer_whose_rope_cannot_be_fused_has_its_norms_fused():
+    model = build_or_skip(name := "olmoe", clip_qkv=0.5)
     inputs = inputs_for(name, model)
     expected = outcome(model, **inputs)
     report = qknorm.patch(model)
     assert len(report.norm_only) == 4 and report.fused == report.norm_only
-    assert reason in str(report)
+    assert "between the norm and RoPE" in str(report)
     with all_fused(model, report.fused):
         assert largest_error(outcome(model, **inputs), expected) <= 1e-4
 

@@ -1,4 +1,4 @@
-"""People's own modules, and code that does more with its heads than the probe saw."""
+"""People's own modules, and code that does more with its heads than `patch` first saw."""
 
 import copy
 import importlib.util
@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
 import qknorm
-from qknorm._patch.steps import UnfusedWarning
+from qknorm._patch.report import UnfusedWarning
 from qknorm.torch import norm_of
 
 HEADS, HEAD_DIM, TOKENS = 3, 8, 7
@@ -115,6 +115,20 @@ def test_a_module_of_ones_own_is_fused_with_its_rope(norm):
     assert rotations.count == 2
 
 
+def test_a_norm_that_overflows_in_float16_keeps_doing_so():
+    own, model, _ = twins(partial(Attention, FixedEps))
+    x = torch.full((2, HEAD_DIM), 300.0, dtype=torch.float16)
+    with pytest.warns(UnfusedWarning, match="squares the heads in float16"):
+        assert torch.equal(model.half().q_norm(x), own.half().q_norm(x))
+
+
+def test_a_norm_that_is_called_with_a_keyword_runs_on_the_kernel(patched):
+    own, model = patched
+    with all_fused(model, [""]):
+        found = model.q_norm(x=ANGLES)
+    torch.testing.assert_close(found, own.q_norm(x=ANGLES))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
 def test_the_default_eps_of_rms_norm_follows_the_dtype(patched, dtype):
     own, model = (copy.deepcopy(each).to(dtype) for each in patched)
@@ -135,7 +149,6 @@ def test_the_default_eps_of_rms_norm_follows_the_dtype(patched, dtype):
         "scaled by a tensor",
         "channels reordered",
         "channels swapped with tokens",
-        "turned the other way",
     ],
 )
 def test_a_path_that_cannot_be_fused_warns_and_gives_the_models_own_result(patched, path):
@@ -146,7 +159,9 @@ def test_a_path_that_cannot_be_fused_warns_and_gives_the_models_own_result(patch
         assert largest_error(run(model, **INPUTS), run(own, **INPUTS)) <= 1e-4
 
 
-@pytest.mark.parametrize(("path", "calls"), [("scaled", 2), ("joined", 3), ("no RoPE", 0)])
+@pytest.mark.parametrize(
+    ("path", "calls"), [("turned the other way", 1), ("scaled", 2), ("joined", 3), ("no RoPE", 0)]
+)
 def test_another_path_that_can_be_fused_is(patched, path, calls):
     own, model = copy.deepcopy(patched)
     own.path = model.path = path
@@ -155,19 +170,11 @@ def test_another_path_that_can_be_fused_is(patched, path, calls):
     assert rotations.count == calls
 
 
-def test_tables_whose_pairs_differ_are_never_half_read(patched):
+def test_tables_whose_pairs_differ_are_read_whole(patched):
     own, model = patched
-    inputs = INPUTS | {"sin": INPUTS["sin"].clone()}
+    inputs = INPUTS | {"sin": random_tensor(TOKENS, HEAD_DIM, seed=2)}
     with all_fused(model, [""]):
-        model(**inputs)
-    inputs["sin"][3, -1] += 0.01
-    with pytest.warns(UnfusedWarning, match="differ between the two channels of a pair"):
         assert largest_error(outcome(model, **inputs), outcome(own, **inputs)) <= 1e-5
-    torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, backend="eager")
-    torch.testing.assert_close(compiled(**INPUTS), own(**INPUTS))
-    with pytest.raises(RuntimeError, match=r"call qknorm\.unpatch"):
-        compiled(**inputs)
 
 
 def test_tables_that_are_trained_get_their_gradient(patched):

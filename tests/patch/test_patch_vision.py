@@ -5,10 +5,11 @@ import pickle
 
 import pytest
 import torch
+from handwritten import exhaustive
 from patch_models import Rotations, all_fused, first_output, largest_error, outcome
 
 import qknorm
-from qknorm._patch.steps import UnfusedWarning
+from qknorm._patch.report import UnfusedWarning
 
 diffusers = pytest.importorskip("diffusers")
 pytest.importorskip("timm")
@@ -23,6 +24,8 @@ FAMILIES = {
     "flux2": (2, 6),
     "qwenimage": (1, 4),  # complex tables, one for each stream
     "wan image": (2, 2),  # a norm over the whole projection, and cross-attention
+    "ltx2 split": (6, 8),  # a norm over the projection, and a table for each head
+    "ltx2 split, 2 heads": (6, 8),
     "sd3": (3, 0),
     "hunyuan_video": (2, 4),  # RoPE on a slice of the tokens
     "z_image": (3, 6),
@@ -73,7 +76,7 @@ def test_in_bfloat16_it_is_fused_and_as_close_to_float32(name):
     assert (found - exact).norm() <= 1.15 * (expected - exact).norm()
 
 
-@pytest.mark.parametrize("name", ["flux", "vit"])
+@pytest.mark.parametrize("name", ["flux", *exhaustive("vit")])
 def test_fifty_steps_of_training_give_the_same_losses(name):
     own, inputs = build(name)
     fused = qknorm.patch(model := copy.deepcopy(own)).fused
@@ -164,7 +167,7 @@ def test_diffusers_features_before_or_after(models, use, patch_first):
         assert largest_error(outcome(model, **inputs), outcome(own, **inputs)) == 0
 
 
-def test_a_processor_that_holds_an_object_is_not_tried_and_runs_its_own_rope(models):
+def test_a_processor_that_hands_its_work_on_is_not_run_by_patch_and_keeps_its_rope(models):
     class Counter:
         calls = 0
 
@@ -176,11 +179,11 @@ def test_a_processor_that_holds_an_object_is_not_tried_and_runs_its_own_rope(mod
     own, model, inputs = models
     processor = Counting()
     processor.counter = Counter()
-    with pytest.warns(UnfusedWarning, match="its processor holds `counter`"):
+    with pytest.warns(UnfusedWarning, match="does not itself call the norms"):
         model.set_attn_processor(processor)
     assert_same_and_fused(model, own, inputs, 0)
     report = qknorm.patch(model)
-    assert len(report.norm_only) == 2 and "its processor holds `counter`" in str(report)
+    assert len(report.norm_only) == 2 and "does not itself call the norms" in str(report)
     assert processor.counter.calls == 4
 
 
@@ -190,7 +193,7 @@ def test_norms_that_are_offloaded_one_by_one_run_alone(models):
     own, model, inputs = models
     cpu_offload(model, torch.device("cpu"))
     with all_fused(model, [name for name, _ in model.named_modules()]):
-        with pytest.warns(UnfusedWarning):
+        with pytest.warns(UnfusedWarning, match="offloaded by itself: offload whole blocks"):
             torch.testing.assert_close(model(**inputs)[0], own(**inputs)[0])
         report = qknorm.patch(model)
         assert len(report.norm_only) == 2 and "norm_q is offloaded" in str(report)
@@ -220,7 +223,7 @@ def test_a_pipeline_is_patched_through_its_components(models):
     assert_same_and_fused(model, own, inputs, 6)
 
 
-@pytest.mark.parametrize("name", ["flux", "wan", "qwenimage", "eva"])
+@pytest.mark.parametrize("name", ["flux", *exhaustive("wan", "qwenimage", "eva")])
 def test_torch_compile_makes_one_graph_with_the_fused_op(name):
     model, inputs = build(name)
     expected, graphs = outcome(model, **inputs), []

@@ -1,19 +1,21 @@
 """`patch` and `unpatch` for PyTorch models. docs/models.md says how they work."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._util.extras import require
-from .report import PatchReport
+
+if TYPE_CHECKING:
+    from .report import PatchReport
 
 __all__ = ["patch", "unpatch"]
 
 
-def patch(model: Any, *, norms: bool = True) -> PatchReport:
+def patch(model: Any, *, norms: bool = True) -> "PatchReport":
     """Run the QK-norm and RoPE of a model as one fused step.
 
-    Only this instance changes, and it keeps its parameters. A norm or a RoPE function is replaced
-    once a small probe has shown that its results stay the same. Calling this again looks at
-    the model afresh.
+    Only this instance changes, and it keeps its parameters. A norm or a RoPE function is skipped
+    only where a trace shows that it does nothing else, and only for as long as all that it read
+    stays the same. Calling this again looks at the model afresh.
 
     Args:
         model: A model of transformers, diffusers, timm or your own, or a diffusers pipeline.

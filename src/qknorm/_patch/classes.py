@@ -18,25 +18,25 @@ from .hooks import forward_slots, is_class_forward
 Methods = Callable[[Any], dict[str, Any]]
 """Makes a subclass's attributes from the class that it overrides."""
 
-STATE = "_qknorm"
+STATE, BASE = "_qknorm", "_qknorm_base"
 
 
 def own_class(module: object) -> Any:
     """The class whose forward the module runs when it is not patched."""
-    return getattr(type(module), "_qknorm_base", type(module))
+    return getattr(type(module), BASE, type(module))
 
 
 def install(module: nn.Module, methods: Methods, state: object) -> None:
     base: Any = type(module)
-    if not hasattr(base, "_qknorm_base"):
-        _set_class(module, _subclass(base, base.forward, methods))
+    if not hasattr(base, BASE):
+        _set_class(module, _subclass(base, methods))
     module.__dict__[STATE] = state
 
 
 def remove(module: nn.Module) -> None:
     """A class that was put on top of ours, as `fully_shard` does, has to stay."""
     module.__dict__.pop(STATE, None)
-    if base := vars(type(module)).get("_qknorm_base"):
+    if base := vars(type(module)).get(BASE):
         _set_class(module, base)
 
 
@@ -48,16 +48,16 @@ def _set_class(module: nn.Module, cls: type[nn.Module]) -> None:
 
 
 @cache
-def _subclass(base: Any, forward: Any, methods: Methods) -> type[nn.Module]:
+def _subclass(base: Any, methods: Methods) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: int) -> Any:
         if type(self) is not subclass:
             return base.__reduce_ex__(self, protocol)
         return _unpickle, (base, methods), self.__getstate__()
 
-    attributes = {"__doc__": base.__doc__, "__reduce_ex__": reduce, "_qknorm_base": base}
+    attributes = {"__doc__": base.__doc__, "__reduce_ex__": reduce, BASE: base}
     subclass = type(base.__name__, (base,), attributes | methods(base))
     return subclass
 
 
 def _unpickle(base: Any, methods: Methods) -> nn.Module:
-    return object.__new__(_subclass(base, base.forward, methods))
+    return object.__new__(_subclass(base, methods))

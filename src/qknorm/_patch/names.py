@@ -8,13 +8,10 @@ _NORM = (
 QUERY_NORM = re.compile(_NORM.format("q|query|qk"))
 KEY_NORM = re.compile(_NORM.format("k|key"))
 
-WEIGHT_NAMES = ("weight", "gamma", "scale", "g")
-BIAS_NAMES = ("bias", "beta")
-
 ROPE = re.compile("[Rr]otary|Ro[Pp][Ee]|(?<![A-Za-z])(rope|rot_emb)")
 """Finds the function that rotates, and the class of the module that makes its tables."""
 
-TABLES = re.compile(rf"{ROPE.pattern}|^position_embeddings$|^freqs|(^|_)(cos|sin)(_|$)")
+TABLES = re.compile(rf"{ROPE.pattern}|^position_embeddings$|^freqs|rotat|(^|_)(cos|sin)(_|$)")
 """Finds the arguments that bring a layer its tables, and other signs that it has RoPE."""
 
 CONTEXT = re.compile("(encoder_hidden|cross_attention|context_hidden|key_value)_states|context")

@@ -1,9 +1,23 @@
 """What `patch` did."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from .._frontends.torch.private import run_while_compiling
+
 _NAMES_SHOWN = 3
+
+
+class UnfusedWarning(RuntimeWarning):
+    """A call of a patched model ran the model's own code."""
+
+
+@run_while_compiling
+def warn_unfused(part: str, reason: str) -> bool:
+    message = f"qknorm left {part} to the model's own code, since {reason}"
+    warnings.warn(message, UnfusedWarning, stacklevel=1)
+    return True
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,0 +1,1 @@
+"""Norm modules: what one computes, and running it on the kernel."""

@@ -1,0 +1,1 @@
+"""Attention layers: deferring their norms until RoPE, so that one pass does both."""
