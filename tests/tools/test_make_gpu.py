@@ -195,14 +195,15 @@ def test_the_sweep_compiles_each_tuning_and_skips_one_that_fails(run, monkeypatc
     before, seen = dict(tiling.TUNINGS), []
 
     def compiled(kind, real=binaries.binaries_of):
-        seen.append(tuning := tiling.TUNINGS[tiles.tuning_name(kind)])
+        seen.append(tuning := tiling.TUNINGS[tiling.tuning_name(kind)])
         return real(kind) if tuning != ("broken",) else 1 / 0
 
-    def candidates(name, real=tiles.candidates):
-        return [("broken",), next(x for x in real(name) if x != before[name])]
+    def candidates(name, real=tiling.candidates):
+        in_use, other, *_ = real(name)
+        return [in_use, ("broken",), other]
 
     monkeypatch.setattr(binaries, "binaries_of", compiled)
-    monkeypatch.setattr(tiles, "candidates", candidates)
+    monkeypatch.setattr(tiling, "candidates", candidates)
     (sweep,) = gpu_cases.sweep()
     case = replace(sweep.cases[0], modes=("forward",))
     report = run([sweep._replace(cases=[case])], compiles=True)

@@ -148,5 +148,5 @@ add("gpu", "training", long("train"), DEVICE, COPY, ahead(1.5, mean=True), ahead
 chosen = long("forward") + cases("gemma3-4b", "forward backward train", F32, tokens=8192)
 chosen += cases("gemma3-27b", "forward backward train", BF16, tokens=16_384, op="rms_norm")
 add("gpu", "among peers", chosen, DEVICE, COPY, **GPU_PEERS)
-chosen = long("forward backward")
-add("tiles", "tunings", chosen, DEVICE, [tiles.in_use], tiles.best, others=tiles.others)
+others = partial(tiles.tuned, others=True)
+add("tiles", "tunings", long("forward backward"), DEVICE, [tiles.tuned], tiles.best, others=others)

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from itertools import product
 from typing import Any
 from unittest import mock
 
@@ -17,28 +16,8 @@ from .inputs import Inputs
 from .report import OURS, Row, Target
 
 
-def candidates(name: str) -> list[Any]:
-    from ..._kernels.triton.tiling import TUNINGS
-
-    sizes = product((64, 128, 256), (1, 2, 4))
-    return [TUNINGS[name]._replace(threads=n, depth=depth, registers=None) for n, depth in sizes]
-
-
-def tuning_name(kind: Any) -> str:
-    return "backward" if kind.wanted else "forward"
-
-
-def in_use(inputs: Inputs) -> Iterator[Contender]:
-    for contender in ours.copy(inputs):
-        yield in_a_graph(inputs, contender, contender.mode)
-    yield from _tuned(inputs, lambda name: [None])
-
-
-def others(inputs: Inputs) -> Iterator[Contender]:
-    return _tuned(inputs, candidates)
-
-
-def _tuned(inputs: Inputs, tunings: Callable[[str], list[Any]]) -> Iterator[Contender]:
+def tuned(inputs: Inputs, *, others: bool = False) -> Iterator[Contender]:
+    """A copy and the tuning in use, or the others. Each is launched in a graph, past autograd."""
     from ..._kernels.triton import binaries, kinds, launch, tiling
 
     def launched(call: Call, changes: dict[str, Any]) -> Callable[[], Any]:
@@ -49,14 +28,17 @@ def _tuned(inputs: Inputs, tunings: Callable[[str], list[Any]]) -> Iterator[Cont
 
         return lambda: [y for y in direct.run(call, launch=planned()) if y is not None]
 
+    if not others:
+        yield from (in_a_graph(inputs, copy, copy.mode) for copy in ours.copy(inputs))
     for own in (c for c in ours.qknorm(inputs) if c.mode in inputs.case.modes):
         gpu.forget()  # so that the call is validated again, and passes through `direct`
         with mock.patch.object(direct, "run", wraps=direct.run) as spy:
             own.run()
-        name = tuning_name(kinds.kind_of(call := spy.call_args.args[0]))
-        for tuning in tunings(name):
-            run = launched(call, {name: tuning} if tuning else {})
-            label = f"{OURS}, {name}: Tuning{tuple(tuning)}" if tuning else OURS
+        name = tiling.tuning_name(kinds.kind_of(call := spy.call_args.args[0]))
+        in_use, *rest = tiling.candidates(name)
+        for tuning in rest if others else [in_use]:
+            label = f"{OURS}, {name}: Tuning{tuple(tuning)}" if others else OURS
+            run = launched(call, {name: tuning})
             yield in_a_graph(inputs, own._replace(name=label, run=run), own.mode)
 
 
