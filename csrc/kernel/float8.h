@@ -33,10 +33,45 @@ QKNORM_INLINE Bytes to_float8(Floats x) {
 #endif
 }
 
+#if defined(QKNORM_AVX2)
+// The same for four vectors, mostly in 16-bit lanes. Over 2^(15 - Bias), a number has the exponent
+// in float16 that it has in float8, subnormals too. On its way there it is cut to 6 bits of
+// mantissa, of which the last is set if any was lost, so that only the second rounding counts.
+template <int Mantissa, int Bias, int Largest>
+QKNORM_INLINE __m256i four_to_float8(const char* from, float scale) {
+  using Halves = Vec<std::uint16_t>;
+  constexpr std::uint16_t dropped = 10 - Mantissa, half = (1 << (dropped - 1)) - 1;
+  constexpr std::uint16_t largest = Largest == 448 ? 0x7e : 0x7b;  // its bits
+  const auto to_half = [&](int i) QKNORM_LAMBDA {
+    const Floats x = load_vector<Floats>(from + i * kVectorBytes) / (scale * (1 << (15 - Bias)));
+    const __m256i lost = (__m256i)((Words)x & 0x1ffffu);
+    const __m256i odd = (__m256i)x | _mm256_sign_epi32(_mm256_set1_epi32(0x20000), lost);
+    return _mm256_cvtps_ph((__m256)odd, _MM_FROUND_TO_ZERO);
+  };
+  const auto rounded = [](__m256i x) QKNORM_LAMBDA {
+    const __m256i whole = (__m256i)((Halves)x & 0x7fff);
+    const Halves size = (Halves)_mm256_min_epi16(whole, _mm256_set1_epi16(largest << dropped));
+    const Halves bits = (size + half + (size >> dropped & 1)) >> dropped;
+    return (__m256i)bits | _mm256_cmpgt_epi16(whole, _mm256_set1_epi16(0x7c00));
+  };
+  // Packing takes the vectors' halves in turn, and keeps each sign.
+  const __m256i a = _mm256_set_m128i(to_half(2), to_half(0));
+  const __m256i b = _mm256_set_m128i(to_half(3), to_half(1));
+  const __m256i sign = _mm256_set1_epi8(-0x80);
+  return (_mm256_packs_epi16(rounded(a), rounded(b)) & ~sign) | (_mm256_packs_epi16(a, b) & sign);
+}
+#endif
+
 // The bytes may overwrite the floats. Both go on to the end of a vector.
 template <int... Format>
 QKNORM_INLINE void round_row(char* to, const char* from, int64_t count, float scale) {
-  for (int64_t i = 0; i < count; i += kLanes<float>) {
+  int64_t i = 0;
+#if defined(QKNORM_AVX2)
+  for (; i + kVectorBytes <= count && scale < 0x1p100f; i += kVectorBytes) {
+    store_vector(to + i, (Words)four_to_float8<Format...>(from + 4 * i, scale));
+  }
+#endif
+  for (; i < count; i += kLanes<float>) {
     const Floats x = load_vector<Floats>(from + 4 * i);
     store_vector(to + i, to_float8<Format...>(scale == 1 ? x : x / scale));
   }
