@@ -51,7 +51,12 @@ def triton(request):
     return request.param
 
 
-@pytest.mark.parametrize("variant", LONG)
+def only(quick, names):
+    """`make test` runs the quick ones."""
+    return [pytest.param(n, marks=[] if n in quick else pytest.mark.exhaustive) for n in names]
+
+
+@pytest.mark.parametrize("variant", only(["everything"], LONG))
 def test_groups_too_long_for_registers(triton, variant):
     dtype = DTYPES[variant in ("head", "rope-alone")]  # float32 or bfloat16
     arguments, upstream = random_call(dtype, tokens=(2,), **LONG[variant])
@@ -59,6 +64,7 @@ def test_groups_too_long_for_registers(triton, variant):
     conforms(triton, arguments, upstream)
 
 
+@pytest.mark.exhaustive
 def test_a_long_group_in_float64_and_in_place(triton):
     arguments, upstream = random_call(np.float64, tokens=(2,), **LONG["queries-but-not-keys"])
     check_gradients(triton.gradients(upstream, **arguments), upstream, arguments)
@@ -84,7 +90,7 @@ def walking(steps):
     gpu.kernel.clear_cache()
 
 
-@pytest.mark.parametrize("variant", WALKS)
+@pytest.mark.parametrize("variant", only(["heads", "projection"], WALKS))
 def test_a_token_has_the_same_bits_however_far_a_program_walks(triton, variant):
     arguments, upstream = random_call(tokens=(7,), **WALKS[variant])
     arguments["q"][2, 1] *= np.float32(1e25)  # which only some tiles must rescale
@@ -293,7 +299,7 @@ RAGGED = {
 }
 
 
-@pytest.mark.parametrize("variant", RAGGED)
+@pytest.mark.parametrize("variant", only(["partial", "projection"], RAGGED))
 def test_in_place_has_no_race_in_any_order_of_programs_and_threads(variant):
     tensors = map_arrays(
         to_torch, random_call(tokens=(7,), **{"heads": (5, 3)} | RAGGED[variant])[0]
@@ -319,7 +325,7 @@ def test_in_place_has_no_race_in_any_order_of_programs_and_threads(variant):
     assert sorted(written) == sorted(addresses_of(*out))
 
 
-@pytest.mark.parametrize("variant", RAGGED)
+@pytest.mark.parametrize("variant", only(["partial", "projection"], RAGGED))
 def test_backward_stays_inside_its_arrays_and_writes_each_element_once(variant):
     call = random_call(tokens=(7,), **{"heads": (5, 3)} | RAGGED[variant])
     (tensors, upstream), given, scratch = map_arrays(to_torch, call), [], []

@@ -16,7 +16,7 @@ import qknorm
 from qknorm import Norm, Rope
 
 triton = pytest.importorskip("triton")
-from instructions import MODELS, Model, cost_of, usage  # noqa: E402
+from instructions import MODELS, Model, cost_of, machine_code, usage  # noqa: E402
 
 from qknorm._tools.bench.stub_driver import TARGETS, stub_driver  # noqa: E402
 
@@ -114,7 +114,7 @@ OTHER_HEADS = {
     "ViT-B": MODELS["ViT-L"]._replace(heads=(12, 12)),
     "Wan 1.3B": MODELS["Wan 14B"]._replace(heads=(12, 12)),
 }
-QUICK = ("Gemma 3 4B", "GLM-4.5", "Flux", "paged write, float8", "ViT-L", "OLMo 2 7B")
+QUICK = ("Gemma 3 4B", "GLM-4.5", "Lumina 2", "paged write, float8", "Wan 14B")
 
 
 @pytest.mark.parametrize(
@@ -132,9 +132,10 @@ def test_an_h100_runs_few_instructions_spills_nothing_and_moves_16_bytes_at_a_ti
 
 def test_a_kernel_that_starts_early_waits_before_it_touches_memory():
     for kernel in compiled_kernels("sm_90", *CALLS["4b-bfloat16"]()):
-        before, wait, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
-        assert wait and kernel.metadata.launch_pdl and not re.search(r"(ld|st)\.global", before)
-        assert not re.search(r"\bbra\b|\bret;", before) and "atomic" not in kernel.asm["ttir"]
+        names = list(machine_code(kernel)[0].values())
+        before = names[: names.index("ACQBULK")]  # which is PTX's griddepcontrol.wait
+        assert not [name for name in before if name.startswith(("LDG", "STG", "BRA", "EXIT"))]
+        assert kernel.metadata.launch_pdl and "atomic" not in kernel.asm["ttir"]
 
 
 @pytest.mark.parametrize("target", [exhaustive("sm_80"), exhaustive("gfx942"), "sm_90"])

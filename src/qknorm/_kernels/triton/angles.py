@@ -53,15 +53,14 @@ def _chosen(listed: Listed, pair: tl.tensor, first: tl.constexpr, bit: tl.conste
 
 
 @triton.jit
-def cos_sin(
-    frequencies: Powers | Listed, positions: tl.tensor, pair: tl.tensor, c: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def cos_sin(given: tl.tuple, positions: tl.tensor, pair: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    """`given` is `Powers` or `Listed`."""
     steps = positions.to(tl.int64) + tl.zeros_like(pair)
     if c.listed:
-        turns = _chosen(frequencies, pair, 0, _top_bit(len(frequencies.turns)))
+        turns = _chosen(given, pair, 0, _top_bit(len(given.turns)))
     else:
-        turns = _power(frequencies, c.rotary_dim // 2 - 1 - pair if c.rising else pair)
-        steps = steps << frequencies.shift.to(tl.int64)  # type: ignore[union-attr]
+        turns = _power(given, c.rotary_dim // 2 - 1 - pair if c.rising else pair)
+        steps = steps << given.shift.to(tl.int64)
     phase = turns * steps.to(tl.uint64, bitcast=True)
     # Split into the nearest quarter turn and a small angle x, with |x| <= pi/4.
     quarter = (phase >> 32).to(tl.int32) + 2**29
@@ -72,7 +71,7 @@ def cos_sin(
     terms: tl.constexpr = 9 if c.float64 else 5
     sign = tl.where(quarter < 0, -1.0, 1.0)
     if c.magnified:
-        sign *= frequencies.magnitude
+        sign *= given.magnitude
     cos, sin = _series(x * x, 0, terms) * sign, _series(x * x, 1, terms) * (x * sign)
     is_odd = (quarter & 2**30) != 0
     return tl.where(is_odd, sin * -1.0, cos), tl.where(is_odd, cos, sin)

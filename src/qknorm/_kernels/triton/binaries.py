@@ -53,7 +53,7 @@ def binaries_of(kind: Kind) -> Binaries:
         stage = _compile(kernels.stage, (*arguments, job), tiling.threads)
     if summed := [getattr(kind.entries, name) for name in kind.summed_parameters()]:
         pointers = tuple(_pointer(entry.dtype, 1) for entry in summed)
-        parts = (sums.Part(Declared("i64", 16), Declared("i64")),) * len(summed)
+        parts = ((Declared("i64", 16), Declared("i64")),) * len(summed)
         widths = tuple(prod(entry.shape) for entry in summed)
         arguments = scratch, pointers, parts, widths, tuple(map(sums.columns_of, widths))
         gradients = _compile(sums.qknorm_weight_gradients, arguments, sums.THREADS)

@@ -43,7 +43,7 @@ def stage(
     q = Side(*views, p.q_weight, p.q_bias, None, numbers[0])
     views = View(p.k, s.k), View(p.k_dy, s.k_dy), View(p.k_out, s.k_out)
     k = Side(*views, p.k_weight, p.k_bias, p.k_scale, numbers[1])
-    views = View(p.v, s.v), View(None, None), View(p.v_out, s.v_out)
+    views = View(p.v, s.v), View(None, s.v), View(p.v_out, s.v_out)
     v = Side(*views, None, None, p.v_scale, numbers[2])
     wait_for_earlier_kernels()
     # Sides that walk heads share their tokens, and so their angles and slots.

@@ -46,11 +46,10 @@ class Launch:
         for side, c in tiling.sides.items():
             end = c.first_block + c.head_blocks * c.channel_blocks
             shared = (_cdiv(end, grid.blocks) - c.first_block // grid.blocks) // c.channel_blocks
-            offsets = []
             for name in (f"{side}_weight", f"{side}_bias"):
                 rows, heads = (runs, c.heads) if kind.is_per_head(name) else (runs * shared, 1)
-                offsets.append(self._reserve(rows * heads * c.dim if name in summed else 0))
-                parts[name] = sums.Part(offsets[-1], rows)
+                parts[name] = self._reserve(rows * heads * c.dim if name in summed else 0), rows
+            offsets = parts[f"{side}_weight"][0], parts[f"{side}_bias"][0]
             groups = 0 if c.fits else all_tokens * (1 if c.whole_projection else c.heads)
             statistics = self._reserve(groups * len(STATISTICS))
             numbers[side] = Numbers(*_scalars(call, side), shared, *offsets, statistics)
@@ -71,7 +70,7 @@ class Launch:
             widths = (prod(getattr(kind.entries, name).shape) for name in summed)
             programs = sum(_cdiv(width, sums.columns_of(width)) for width in widths)
             self._weight_gradients = self._on_grid(binaries.weight_gradients, programs)
-            self._parts = _bare(tuple(parts.get(name, sums.Part(0, 0)) for name in summed))
+            self._parts = tuple(parts.get(name, (0, 0)) for name in summed)
             self._summed = [Wanted._fields.index(name) for name in summed]
 
     def __call__(

@@ -3,8 +3,6 @@
 Each partial sum is written once, and they are added in a fixed order, so runs repeat to the bit.
 """
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -13,13 +11,6 @@ from .tiles import Rows, Tile, store, wait_for_earlier_kernels
 
 THREADS, _TILE = 256, tl.constexpr(8192)  # of the kernel: eight vectors in each thread
 _FEWEST_COLUMNS = 8  # one 32-byte sector of each row
-
-
-class Part(NamedTuple):
-    """One parameter's partial sums in the scratch memory, as `[rows, the parameter's size]`."""
-
-    offset: Any
-    rows: Any
 
 
 def columns_of(width: int) -> int:
@@ -48,38 +39,31 @@ def store_sums(
 
 
 @triton.jit
-def _add_up(
-    sums: tl.tensor,
-    rows: tl.tensor,
-    gradient: tl.tensor,
-    first_column: tl.tensor,
-    width: tl.constexpr,
-    columns: tl.constexpr,
+def qknorm_weight_gradients(
+    scratch: tl.tensor, out: tl.tuple, parts: tl.tuple, widths: tl.constexpr, columns: tl.constexpr
 ) -> None:
-    column = first_column + tl.arange(0, columns)
+    """Each program writes a few columns of one gradient, in that gradient's dtype.
+
+    `parts` has the offset of each one's partial sums in the scratch memory, and their rows.
+    """
+    wait_for_earlier_kernels()
+    block = tl.program_id(0)
+    for i in tl.static_range(len(out)):
+        blocks = (widths[i] + columns[i] - 1) // columns[i]
+        if (block >= 0) & (block < blocks):
+            _add_up(scratch + parts[i][0], parts[i][1], out[i], block, widths[i], columns[i])
+        block -= blocks
+
+
+@triton.jit
+def _add_up(
+    sums: tl.tensor, rows: tl.tensor, out: tl.tensor, block: int, width: int, columns: tl.constexpr
+) -> None:
+    column = block * columns + tl.arange(0, columns)
     live = column < width
     total = tl.full((columns,), 0, tl.float64)  # so that error does not grow with the rows
     for first in range(0, rows, _TILE // columns):
         row = tl.cast(first, tl.int64) + tl.arange(0, _TILE // columns)[:, None]
-        part = tl.load(sums + row * width + column[None, :], (row < rows) & live[None, :], other=0)
-        total += tl.sum(part, 0).to(tl.float64)
-    tl.store(gradient + column, total.to(sums.dtype.element_ty), live)
-
-
-@triton.jit
-def qknorm_weight_gradients(
-    scratch: tl.tensor,
-    gradients: tl.tuple,
-    parts: tl.tuple,
-    widths: tl.constexpr,
-    columns: tl.constexpr,
-) -> None:
-    """Each program writes a few columns of one gradient, in that gradient's dtype."""
-    wait_for_earlier_kernels()
-    block = tl.program_id(0)
-    for i in tl.static_range(len(gradients)):
-        blocks = (widths[i] + columns[i] - 1) // columns[i]
-        if (block >= 0) & (block < blocks):
-            sums, first = scratch + parts[i].offset, block * columns[i]
-            _add_up(sums, parts[i].rows, gradients[i], first, widths[i], columns[i])
-        block -= blocks
+        terms = tl.load(sums + row * width + column, (row < rows) & live, other=0)
+        total += tl.sum(terms, 0).to(tl.float64)
+    tl.store(out + column, total.to(sums.dtype.element_ty), live)

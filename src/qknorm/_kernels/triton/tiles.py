@@ -16,7 +16,7 @@ from .arguments import Strides
 
 class View(NamedTuple):
     data: tl.tensor | None
-    strides: Strides | None
+    strides: Strides  # if there is data
 
 
 class Run(NamedTuple):
