@@ -98,6 +98,51 @@ def test_each_layer_is_written_where_it_lies(way, where, dynamic, mode):
             ]
 
 
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "way", ["halves", "unbind", pytest.param("two-pools", marks=pytest.mark.exhaustive)]
+)
+def test_one_graph_serves_every_layer_unless_its_inputs_interleave(way, dynamic):
+    shapes, caches_of = WAYS[way]
+
+    def whole_layer(qkv, layer):
+        return step(qkv, *layer.unbind(1))
+
+    function = whole_layer if way == "unbind" else step
+    compiled = torch.compile(function, dynamic=dynamic, fullgraph=True)
+    pools, expected = ([torch.zeros(shape) for shape in shapes(6)] for _ in "ab")
+    for i, stance in ((1, "default"), (2, "fail_on_recompile")):
+        qkv = torch.randn(3, len(SLOTS), HEADS, D)
+        with torch.compiler.set_stance(stance):
+            compiled(qkv, *([pools[0][i]] if way == "unbind" else caches_of(pools, i)))
+        step(qkv, *caches_of(expected, i))
+        assert_close(pools, expected)
+
+
+@pytest.mark.parametrize(
+    "mode", [pytest.param(torch.no_grad, marks=pytest.mark.exhaustive), torch.inference_mode]
+)
+def test_the_pool_may_be_another_input_that_is_read_after_the_write(mode):
+    shapes, caches_of = WAYS["halves"]
+
+    def function(qkv, k_cache, v_cache, pool):
+        step(qkv, k_cache, v_cache)
+        return pool + 1
+
+    compiled = torch.compile(function, dynamic=False, fullgraph=True)
+    for layer in (1, 2):
+        with mode():
+            qkv, pools = (
+                torch.randn(3, len(SLOTS), HEADS, D),
+                [torch.zeros(*shapes(6)) for _ in "ab"],
+            )
+            found, expected = (
+                f(qkv, *caches_of([pool], layer), pool)
+                for f, pool in zip((compiled, function), pools, strict=True)
+            )
+        assert_close((found, pools[0]), (expected, pools[1]))
+
+
 @pytest.mark.parametrize(
     ("way", "where"),
     [

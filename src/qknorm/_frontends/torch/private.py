@@ -30,8 +30,11 @@ PATHS = {
     "GuardBuilder": "torch._dynamo.guards:GuardBuilder",
     "PropertySource": "torch._dynamo.source:TensorPropertySource",
     "TensorProperty": "torch._dynamo.source:TensorProperty",
+    "translator_of": (
+        "torch._dynamo.comptime:"
+        "ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator"
+    ),
     "traced_assert": "torch:_assert",
-    "is_view": "torch:Tensor._is_view",
     "has_storage": "torch._C:_has_storage",
     "is_tracing": "torch._C:_is_tracing",
     "are_transforms_active": "torch._C:_are_functorch_transforms_active",
@@ -187,8 +190,10 @@ def has_other_hooks(module: nn.Module) -> bool:
 
 
 def base_of(view: Any) -> Any:
-    """Of a `FunctionalTensor`, or None if it is no view."""
-    return view._inference_mode_base if torch.is_inference_mode_enabled() else view._base
+    """None if it is no view. In inference mode, only a `FunctionalTensor` keeps track of that."""
+    if torch.is_inference_mode_enabled():
+        return getattr(view, "_inference_mode_base", view._base)
+    return view._base
 
 
 def version_of(x: torch.Tensor) -> int | None:

@@ -7,10 +7,12 @@ Inputs of a graph that interleave in memory, such as the halves of `pool.unbind(
 from their pool, at the offsets of the first call. Nothing guards those offsets, so this does.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.fx import GraphModule
 
 from . import private
 from .private import FakeTensor, FunctionalTensor, run_while_compiling
@@ -39,7 +41,7 @@ def can_compile_writes(written: Sequence[Tensor | None]) -> bool:
 
     for x in written:
         if x is not None:
-            comptime(_guard_offsets)
+            comptime(_examine)
     return _none_refused()
 
 
@@ -50,23 +52,42 @@ def _none_refused() -> bool:
     return not refused
 
 
-def _guard_offsets(context: Any) -> None:
-    x = context.get_local("x").as_fake()
-    inputs = [
-        tracked
-        for tracked in x.fake_mode.shape_env.tracked_fakes
-        if isinstance(tracked.fake, FakeTensor)
-        and tracked.fake.untyped_storage() is x.untyped_storage()
+def _overlapping(x: Tensor, inputs: Iterable[Any]) -> dict[Any, Tensor]:
+    """By their sources, those of the inputs on the storage of `x` that overlap another."""
+    tensors = (tracked for tracked in inputs if isinstance(tracked.fake, FakeTensor))
+    shared = [
+        tracked for tracked in tensors if tracked.fake.untyped_storage() is x.untyped_storage()
     ]
-    found = private.overlapping([tracked.fake for tracked in inputs], symbolic=True)
-    views = {inputs[i].source: inputs[i].fake for i in found}
+    found = private.overlapping([tracked.fake for tracked in shared], symbolic=True)
+    return {shared[i].source: shared[i].fake for i in found}
+
+
+def _examine(context: Any) -> None:
+    x = context.get_local("x").as_fake()
+    views = _overlapping(x, x.fake_mode.shape_env.tracked_fakes).values()
     # Views that were made in inference mode have no base. PyTorch makes one up, unless its size is
     # symbolic.
-    if views and not any(private.is_view(view) for view in views.values()):
-        _refusals.append(any(type(n) is not int for view in views.values() for n in view.shape))
-    for source, view in views.items():
+    if all(private.base_of(view) is None for view in views):
+        _refusals.append(any(type(n) is not int for view in views for n in view.shape))
+    private.translator_of(context).output.add_graph_finalizer(partial(_guard_offsets, x))
+
+
+def _guard_offsets(x: Any, module: GraphModule) -> None:
+    """Once the graph is whole, since an input may first be used after the write."""
+    graph = module.graph
+    used = {node.meta["grapharg"].source for node in graph.find_nodes(op="placeholder")}
+    inputs = (  # TorchDynamo also tracks each view's base, which is seldom an input
+        tracked
+        for tracked in x.fake_mode.shape_env.tracked_fakes
+        if tracked.source in used or getattr(tracked.source, "member", None) != "_base"
+    )
+    for source, view in _overlapping(x, inputs).items():
         offset = private.PropertySource(source, private.TensorProperty.STORAGE_OFFSET)
         private.install_guard(offset.make_guard(private.GuardBuilder.EQUALS_MATCH))
-        # The compiler's caches go by the graph, so that must differ with the offset too.
-        label = f"at offset {int(view.storage_offset())}"
-        context.graph().call_function(private.traced_assert, (True, label))
+        # The compiler's caches go by the graph, so that must differ with the offset and the base.
+        base = private.base_of(view)
+        pool = None if base is None else (base.shape, base.stride())
+        label = f"at offset {int(view.storage_offset())} of {pool}"
+        with graph.inserting_before(graph.output_node()):
+            graph.call_function(private.traced_assert, (True, label))
+    module.recompile()
