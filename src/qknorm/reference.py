@@ -111,7 +111,7 @@ def qk_norm_into_cache(
     arrays = [np.asarray(x) for x in (q, k, v, keys)]
     q, k, v, keys = map(swapped, arrays) if heads_first else arrays
     scales, numbers = arrays_and_numbers(k_scale, v_scale)
-    cache_settings(*numbers, v_norm)
+    cache_settings(numbers[0], numbers[1], v_norm)
     check_cache(ndarrays, Operands(q, k), Cache(v, slots, k_cache, v_cache, *scales), numbers)
     check_slots(slots, prod(k_cache.shape[:-2]))
 

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import qknorm
 from qknorm import reference
 from qknorm._frontends.torch import cache_operator, fallback
+from qknorm._frontends.torch.views import LOSES_SIZES
 
 LAYERS, BLOCK, HEADS, D = 3, 4, 2, 8
 ENTRY = BLOCK, HEADS, D
@@ -73,8 +74,9 @@ CASES = [
 @pytest.mark.parametrize(("way", "where", "dynamic", "mode"), CASES)
 def test_each_layer_is_written_where_it_lies(way, where, dynamic, mode):
     shapes, caches_of = WAYS[way]
-    may_break = (
-        where == "outside" and mode is torch.inference_mode and way not in ("two-pools", "halves")
+    interleave = where == "outside" and way not in ("two-pools", "halves")
+    may_break = interleave and (
+        mode is torch.inference_mode or (LOSES_SIZES and dynamic is not False)
     )
     function = step if where == "outside" else lambda qkv, *at: step(qkv, *caches_of(*at))
     compiled = torch.compile(function, dynamic=dynamic, fullgraph=not may_break)
@@ -195,7 +197,8 @@ def test_out_may_be_views_of_a_packed_buffer_at_any_offset(where, dynamic):
         return buffer[i].split([3, 2, 2], 1)[:2]
 
     function = stage if where == "outside" else lambda *at: stage(*heads_of(*at))
-    compiled = torch.compile(function, dynamic=dynamic, fullgraph=True)
+    may_break = where == "outside" and dynamic and LOSES_SIZES
+    compiled = torch.compile(function, dynamic=dynamic, fullgraph=not may_break)
     for tokens, i in ((5, 1), (5, 2), (6, 2)):
         buffer = torch.randn(3, tokens, 7, D)
         expected, heads = buffer.clone(), heads_of(buffer, i)

@@ -162,6 +162,8 @@ def test_a_token_has_the_same_bits_in_any_batch_layout_and_thread_count(
 
     def check(tokens, lay_out=lambda x: x):
         def cut(x):
+            if x.shape == (3, 2, 150):  # positions on several axes
+                return np.stack([row[tokens] for row in x])
             return x[tokens] if x.shape[:2] == (2, 150) else x
 
         part = map_arrays(cut, arguments)

@@ -8,7 +8,8 @@ from .views import can_compile_writes
 
 _INTERLEAVED = (
     "PyTorch cannot compile a write into inputs that interleave in memory, if they have dynamic "
-    "shapes and were made in inference mode. Pass their pool, and take the views inside"
+    "shapes, and were made in inference mode or PyTorch is older than 2.13. Pass their pool, and "
+    "take the views inside"
 )
 
 

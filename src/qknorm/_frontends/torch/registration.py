@@ -25,8 +25,8 @@ _OPERANDS = len(Operands._fields)
 
 
 def unpack(arguments: Sequence[Any]) -> tuple[Settings, Operands]:
-    settings = Settings(*[tuple(x) if type(x) is list else x for x in arguments[_OPERANDS:]])
-    return settings, Operands(*arguments[:_OPERANDS])
+    fields: list[Any] = [tuple(x) if type(x) is list else x for x in arguments[_OPERANDS:]]
+    return Settings(*fields), Operands(*arguments[:_OPERANDS])
 
 
 # Anyone can call an operator, so these validate before the kernel reads raw memory.

@@ -7,15 +7,19 @@ Inputs of a graph that interleave in memory, such as the halves of `pool.unbind(
 from their pool, at the offsets of the first call. Nothing guards those offsets, so this does.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
 from . import private
 from .private import FakeTensor, FunctionalTensor, run_while_compiling
+
+# Inductor can lose a symbolic size of inputs that it makes again from their pool.
+LOSES_SIZES = torch.__version__ < "2.13"
 
 _refusals: list[bool] = []  # TorchDynamo traces on one thread at a time
 
@@ -52,36 +56,37 @@ def _none_refused() -> bool:
     return not refused
 
 
-def _overlapping(x: Tensor, inputs: Iterable[Any]) -> dict[Any, Tensor]:
-    """By their sources, those of the inputs on the storage of `x` that overlap another."""
-    tensors = (tracked for tracked in inputs if isinstance(tracked.fake, FakeTensor))
-    shared = [
-        tracked for tracked in tensors if tracked.fake.untyped_storage() is x.untyped_storage()
+def _overlapping(x: Any, used: Collection[Any] = ()) -> dict[Any, Tensor]:
+    """By their sources, the inputs on the storage of `x` that overlap another.
+
+    TorchDynamo tracks each view's base too. That counts only if its source is `used` as an input.
+    """
+    inputs = [
+        tracked
+        for tracked in x.fake_mode.shape_env.tracked_fakes
+        if isinstance(tracked.fake, FakeTensor)
+        and tracked.fake.untyped_storage() is x.untyped_storage()
+        and (tracked.source in used or getattr(tracked.source, "member", None) != "_base")
     ]
-    found = private.overlapping([tracked.fake for tracked in shared], symbolic=True)
-    return {shared[i].source: shared[i].fake for i in found}
+    found = private.overlapping([tracked.fake for tracked in inputs], symbolic=True)
+    return {inputs[i].source: inputs[i].fake for i in found}
 
 
 def _examine(context: Any) -> None:
     x = context.get_local("x").as_fake()
-    views = _overlapping(x, x.fake_mode.shape_env.tracked_fakes).values()
+    views = _overlapping(x).values()
     # Views that were made in inference mode have no base. PyTorch makes one up, unless its size is
     # symbolic.
-    if all(private.base_of(view) is None for view in views):
+    if LOSES_SIZES or all(private.base_of(view) is None for view in views):
         _refusals.append(any(type(n) is not int for view in views for n in view.shape))
     private.translator_of(context).output.add_graph_finalizer(partial(_guard_offsets, x))
 
 
-def _guard_offsets(x: Any, module: GraphModule) -> None:
+def _guard_offsets(x: Tensor, module: GraphModule) -> None:
     """Once the graph is whole, since an input may first be used after the write."""
     graph = module.graph
     used = {node.meta["grapharg"].source for node in graph.find_nodes(op="placeholder")}
-    inputs = (  # TorchDynamo also tracks each view's base, which is seldom an input
-        tracked
-        for tracked in x.fake_mode.shape_env.tracked_fakes
-        if tracked.source in used or getattr(tracked.source, "member", None) != "_base"
-    )
-    for source, view in _overlapping(x, inputs).items():
+    for source, view in _overlapping(x, used).items():
         offset = private.PropertySource(source, private.TensorProperty.STORAGE_OFFSET)
         private.install_guard(offset.make_guard(private.GuardBuilder.EQUALS_MATCH))
         # The compiler's caches go by the graph, so that must differ with the offset and the base.
