@@ -62,7 +62,7 @@ def qk_norm(
         heads_first: `q`, `k`, `out`, the results and a table with heads are `[..., H, T, d]`.
 
     Returns:
-        `(q, k)`, of the kind, dtype and device that came in. The second is `None` if `k` was.
+        `(q, k)`, in the framework, dtype and device of `q`. The second is `None` if `k` was.
 
     Raises:
         ValueError: A shape or value is wrong, or an argument would have no effect.

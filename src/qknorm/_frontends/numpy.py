@@ -7,19 +7,11 @@ import numpy as np
 from .._kernels.calls import Allocator, PreparedCall
 from .._kernels.cpu import kernel
 from .._spec.call import Arrays, Call, Operands, Options
-from .._spec.ndarrays import array_kind, device_of, is_array
+from .._spec.ndarrays import array_kind as array_kind
+from .._spec.ndarrays import device_of as device_of
+from .._spec.ndarrays import is_array as is_array
 from .._spec.outputs import Layout
 from .._spec.settings import Array
-
-__all__ = [
-    "array_kind",
-    "device_of",
-    "is_array",
-    "layout_of",
-    "lookup_and_run",
-    "operands_of",
-    "run",
-]
 
 _ALIGNMENT = 64  # a cache line, which streaming stores need
 _ALIGN_FROM_BYTES = 1 << 16

@@ -50,7 +50,7 @@ def check_qk_norm(
     settings = qk_norm_settings(q.shape[-1], rope, positions is not None, query_scale, norm)
     if isinstance(rope, RopeTable) and operands.cos is None:
         raise TypeError("rope.cos must be an array, but got None")
-    if settings.axes is not None and positions.ndim <= q.ndim - 2:  # one position turns all pairs
+    if settings.axes is not None and positions.ndim <= q.ndim - 2:  # one position for all pairs
         settings = settings._replace(axes=None)
     check_shapes(settings, operands, isinstance(rope, FullTable), any_lengths=rope is None)
     return settings

@@ -15,18 +15,11 @@ from ..._spec.outputs import Layout
 from ..._spec.validate import check_operands
 from .. import torch as local
 from ..torch.private import AsyncCollectiveTensor
-from ..torch.tensors import array_kind, device_of, is_array, operands_of
+from ..torch.tensors import array_kind as array_kind
+from ..torch.tensors import device_of as device_of
+from ..torch.tensors import is_array as is_array
+from ..torch.tensors import operands_of as operands_of
 from . import projection
-
-__all__ = [
-    "array_kind",
-    "device_of",
-    "is_array",
-    "layout_of",
-    "lookup_and_run",
-    "operands_of",
-    "run",
-]
 
 
 def layout_of(array: Tensor) -> Layout:

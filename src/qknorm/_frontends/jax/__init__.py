@@ -13,16 +13,6 @@ from ..._spec.settings import Array, register_table_with_jax
 from ..._spec.validate import INTEGERS, check_positions
 from . import plain, primitives
 
-__all__ = [
-    "array_kind",
-    "device_of",
-    "is_array",
-    "layout_of",
-    "lookup_and_run",
-    "operands_of",
-    "run",
-]
-
 register_table_with_jax()
 
 

@@ -29,9 +29,9 @@ def _cos_sin(settings: Settings, positions: Array, dtype: Any) -> tuple[Array, A
 
 
 def _reduced_angle(frequencies: Array, p: Array) -> tuple[Array, Array]:
-    """`p * frequencies` less whole half turns, and the sign that those give, without float64.
+    """`p * frequencies` less whole half circles, and the sign that those give, without float64.
 
-    As in the C++ kernel, turns are counted in units of 2^-32, so whole ones overflow away.
+    As in the C++ kernel, angles are counted in 2^-32 of a circle, so whole ones overflow away.
     """
     units = frequencies / (2 * np.pi) % 1 * 2.0**32
     whole = np.rint(units)

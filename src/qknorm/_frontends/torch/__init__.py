@@ -13,17 +13,11 @@ from ..._spec.call import Arrays, Call, Options
 from . import autograd, direct, router
 from . import cache_operator as cache_operator
 from .private import core_library, is_intercepted, is_profiling
-from .tensors import array_kind, device_of, is_array, layout_of, operands_of
-
-__all__ = [
-    "array_kind",
-    "device_of",
-    "is_array",
-    "layout_of",
-    "lookup_and_run",
-    "operands_of",
-    "run",
-]
+from .tensors import array_kind as array_kind
+from .tensors import device_of as device_of
+from .tensors import is_array as is_array
+from .tensors import layout_of as layout_of
+from .tensors import operands_of as operands_of
 
 kernel.share_openmp(core_library)
 

@@ -59,7 +59,6 @@ PATHS = {
     "skip_code": "torch._dynamo.eval_frame:skip_code",
     "without_recompile_limit": "torch._dynamo.utils:disable_cache_limit",
     "IndexingUnderVmap": "torch._dynamo._trace_wrapped_higher_order_op:TransformGetItemToIndex",
-    "assert_on_device": "torch:_assert_async",
     "is_mkldnn_bf16_supported": "torch:ops.mkldnn._is_mkldnn_bf16_supported",
 }
 
