@@ -6,6 +6,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*/*.*)
 TORCH ?= torch==2.14.1
 TORCHVISION ?= torchvision==0.29.1
 OLD_TRITON := triton==3.6.0
+CASES = not exhaustive
 # The op and its errors, the layers and the patch, with a few cases of each slow back end.
 QUICK := tests/op/test_conformance.py tests/op/test_pitfalls.py tests/op/test_errors.py \
 	tests/op/test_repeats.py tests/frontends/test_torch.py tests/layers/test_torch_layers.py \
@@ -24,7 +25,8 @@ run: $(VENV)/.installed
 test: $(VENV)/.test-tools
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadgroup -m "not exhaustive"
 
-test-all: $(VENV)/.test-tools
+test-all: CASES = exhaustive or not exhaustive
+test-all: $(VENV)/.test-tools old-triton
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadgroup
 
 quick: $(VENV)/.test-tools
@@ -33,7 +35,7 @@ quick: $(VENV)/.test-tools
 
 old-triton: $(VENV)/.test-tools $(VENV)/old-triton
 	PYTHONPATH=$(VENV)/old-triton $(BIN)/pytest -q -n 2 tests/triton/test_triton_compile.py \
-		-k "not (sm_80 or gfx942)"
+		-m "$(CASES)"
 
 lint: $(VENV)/.test-tools
 	$(BIN)/ruff check .

@@ -39,7 +39,7 @@ class Tuning(NamedTuple):
 TUNINGS = {
     "forward by heads": Tuning(64, 2, 2048, 16),
     "backward by heads": Tuning(64, 1, 2048, 32),
-    "forward by tokens": Tuning(128, 2, 1024, 16),
+    "forward by tokens": Tuning(64, 2, 1024, 16),
     "backward by tokens": Tuning(128, 2, 512, 32),
 }
 
@@ -87,6 +87,8 @@ def tiling_of(kind: Kind) -> Tiling:
     threads = max(tuning.threads, min(widest // per_thread, _MOST_THREADS))
     capacity, sides, first_block = threads * per_thread, {}, 0
     walks_heads = name.endswith("heads")
+    if kind.settings.whole_projection and widest < capacity:  # several tokens would spill
+        capacity //= tuning.depth
     for side, group in groups.items():
         settings, (heads, dim) = kind.settings_of(side), kind.heads_and_dim(side)
         (tile_heads, tile_pairs), tile_tokens = padded(side), max(1, capacity // group)
