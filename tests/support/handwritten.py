@@ -294,7 +294,7 @@ PLAIN_BETWEENS = {
     "values": _V,
     "scale": "q = q * 0.5",
     "scale first": "q = 0.5 * q\nk = k / math.sqrt(D)",
-    "negative scale": "q, k = q * -2, k * 3.0",
+    "negative scale": "q, k = q * -2, k * (0.0 if B == 3 else 3.0)",
     "casts": "q, k = q.to(v.dtype), k.type_as(v)",
     "contiguous": "q, k = q.contiguous(), k.contiguous()",
     "shapes": "n = q.size(2) + k.shape[2]\nv = F.silu(v) * n",
@@ -391,6 +391,14 @@ def _negate_forward(layer, names):
     names.Norm.forward = lambda self, x: -own(self, x)
 
 
+def _negate_forward_of_its_type(layer, names):
+    class Negated(type(layer.k_norm)):
+        def forward(self, x):
+            return -super().forward(x)
+
+    layer.k_norm.__class__ = Negated
+
+
 def _replace_layer_forward(layer, names):
     own = names.Attention.forward
     names.Attention.forward = lambda self, x, cos, sin: own(self, x, sin, cos)
@@ -424,6 +432,7 @@ EDITS = {
     ),
     "norm's method": lambda _, names: setattr(names.Norm, "rms", lambda self, x: x.tanh()),
     "norm's forward": _negate_forward,
+    "norm's class": _negate_forward_of_its_type,
     "layer's forward": _replace_layer_forward,
     "instance's forward": _set("q_norm.forward", torch.tanh),
     "new norm": lambda layer, _: setattr(

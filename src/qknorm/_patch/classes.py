@@ -18,12 +18,17 @@ from .hooks import forward_slots, is_class_forward
 Methods = Callable[[Any], dict[str, Any]]
 """Makes a subclass's attributes from the class that it overrides."""
 
-STATE, BASE = "_qknorm", "_qknorm_base"
+STATE, BASE, _FORWARD = "_qknorm", "_qknorm_base", "_qknorm_forward"
 
 
 def own_class(module: object) -> Any:
     """The class whose forward the module runs when it is not patched."""
     return getattr(type(module), BASE, type(module))
+
+
+def runs_our_forward(module: nn.Module) -> bool:
+    """Whether its class has ours, and nobody has overridden or replaced that since."""
+    return type(module).forward is getattr(type(module), _FORWARD, None)
 
 
 def install(module: nn.Module, methods: Methods, state: object) -> None:
@@ -54,8 +59,8 @@ def _subclass(base: Any, methods: Methods) -> type[nn.Module]:
             return base.__reduce_ex__(self, protocol)
         return _unpickle, (base, methods), self.__getstate__()
 
-    attributes = {"__doc__": base.__doc__, "__reduce_ex__": reduce, BASE: base}
-    subclass = type(base.__name__, (base,), attributes | methods(base))
+    attributes = {"__doc__": base.__doc__, "__reduce_ex__": reduce, BASE: base} | methods(base)
+    subclass = type(base.__name__, (base,), attributes | {_FORWARD: attributes["forward"]})
     return subclass
 
 

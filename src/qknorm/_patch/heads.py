@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._frontends.torch.tensors import for_input
 from .._op import qk_norm, rms_norm
@@ -147,7 +148,11 @@ def run(
 
 def rope_table(cos: Any, sin: Any, interleaved: bool, width: int) -> RopeTable:
     cls = FullTable if cos.shape[-1] == width else RopeTable
-    return cls(cos=cos, sin=sin, rotary_dim=width, interleaved=interleaved)
+    if is_dynamo_compiling():
+        return cls(cos=cos, sin=sin, rotary_dim=width, interleaved=interleaved)
+    table = object.__new__(cls)  # a decode step would notice the checks of its constructor
+    table.__dict__.update(cos=cos, sin=sin, rotary_dim=width, interleaved=interleaved)
+    return table
 
 
 def _rms_norm(x: Tensor, weight: Tensor | None, norm: Norm, order: Any) -> Tensor:
@@ -173,9 +178,9 @@ def _with_head_axis(x: Tensor, axis: int | None, blocks: int) -> Tensor:
 
 def _table(rotation: Rotation, x: Tensor, axis: int | None) -> RopeTable:
     cos, sin, interleaved, width, blocks, _ = rotation
-    if cos.shape != sin.shape:
+    if (shape := cos.shape) != sin.shape:
         cos, sin = torch.broadcast_tensors(cos, sin)
-    shape = cos.shape
+        shape = cos.shape
     if blocks == 1 and (axis is None or len(shape) < 3 or shape[axis] != 1 or shape[-2] != 1):
         cos, sin = _with_head_axis(cos, axis, 1), _with_head_axis(sin, axis, 1)
     if cos.ndim < 3 or cos.shape[-3] != x.shape[-3]:

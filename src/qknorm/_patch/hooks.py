@@ -97,7 +97,11 @@ def is_known_layer(module: Any) -> bool:
 @run_while_compiling
 def computes_attribute(cls: Any, name: str) -> bool:
     """Whether reading it from an instance may run code, as a property does."""
-    kind = type(getattr(cls, name, None))
+    kind: Any = FunctionType
+    for base in cls.__mro__:  # a failed `getattr` is slow
+        if name in base.__dict__:
+            kind = type(base.__dict__[name])
+            break
     return (
         (kind is not FunctionType and hasattr(kind, "__get__"))
         or getattr(cls, "__getattr__", _MODULE_GETATTR) is not _MODULE_GETATTR

@@ -76,7 +76,7 @@ def methods(base: Any) -> dict[str, Any]:
             found = norm_call(site, self, (*args, *kwargs.values())[0], (*kwargs,))
             if type(found) is not str:
                 heads, result = found
-                if site.copies_input and not result.keeps_input:
+                if site.copies_input and not result.keeps_input and torch.is_grad_enabled():
                     heads = heads.on_copy(result)
                 return result.conformed(run([heads], result)[0])
             if found:

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ..._frontends.torch.private import has_hooks
+from ..._frontends.torch.private import has_hooks, pre_hooks_of
 from .. import hooks
-from ..classes import STATE
+from ..classes import STATE, runs_our_forward
 from ..heads import Heads, Result, Rotation, run
 from ..norms.module import norm_call
 from ..report import warn_unfused
@@ -32,9 +32,11 @@ from .rotation import recognise_rope
 
 BY_HAND = "to fuse its RoPE, call qknorm.qk_norm in its code"
 _REARRANGED = f"its RoPE takes the heads in an arrangement that its norm cannot share: {BY_HAND}"
+_ROUNDED = f"its heads are rounded between the norm and RoPE: {MOVE_IT}"
 _TRAINED = (
     "its RoPE tables need a gradient, which the kernels do not compute: freeze what makes them"
 )
+_REPLACED = "has had the forward of its class replaced: restore it to fuse its RoPE"
 _UNUSED = Site()
 # No operator or attribute of these runs code of the model's.
 _NUMBERS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -148,14 +150,17 @@ class Steps:
 
     def norm(self, place: str, live: Sequence[Any], module: Any, x: Any) -> Any:
         site, reason, y = getattr(module, "__dict__", {}).get(STATE), None, None
-        if site is not None and (reason := hooks.why_must_be_called(module)) is None:
+        if site is not None:
+            reason = hooks.why_must_be_called(module) if runs_our_forward(module) else _REPLACED
+        if site is not None and reason is None:
             if type(x) is Deferred and x.rotation and x.is_pending() and not has_hooks(module):
                 found = norm_call(site, module, x.like)
                 if type(found) is not str:
                     heads = found[0].on(x.parts[0].x, found[0].head_axis)
                     if ys := self._fuse([x], [(heads,)], x.rotation, found[1], True):
                         return found[1].conformed(ys[0])
-            x = self.pre_hooks(module, self.real(place, x) if type(x) is Deferred else x)
+            x = self.real(place, x) if type(x) is Deferred else x
+            x = self.pre_hooks(module, x) if pre_hooks_of(module) else x
             found = norm_call(site, module, x) if type(x) in PLAIN_TENSORS else "takes a subclass"
             if type(found) is str:
                 reason, module = found, module.forward if has_hooks(module) else module
@@ -174,18 +179,16 @@ class Steps:
     ) -> Any:
         """`count` is how many of its results go to a norm, in a layer with that order."""
         given, keywords = (*args, *kw.values()), tuple(kw)
-        inputs = [x for x in given if type(x) is Deferred]
-        likes = tuple([x.like if type(x) is Deferred else x for x in given])
-        if inputs:
-            heads = [
-                i
-                for i, x in enumerate(given)
-                if type(x) is Deferred and not x.rotation and x.is_pending()
-            ]
-        else:
-            heads = [i for i, x in enumerate(given) if type(x) in PLAIN_TENSORS][:count]
-        if heads and len(heads) >= len(inputs):
-            found = self._site(place).look_up(recognise_rope, function, likes, keywords, (*heads,))
+        inputs, heads, likes, can_fuse = [], [], list(given), True
+        for i, x in enumerate(given):
+            if type(x) is Deferred:
+                likes[i], can_fuse = x.like, can_fuse and not x.rotation and x.is_pending()
+                inputs.append(x)
+                heads.append(i)
+        heads = heads or [i for i, x in enumerate(given) if type(x) in PLAIN_TENSORS][:count]
+        if heads and can_fuse:
+            call = function, tuple(likes), keywords, tuple(heads)
+            found = self._site(place).look_up(recognise_rope, *call)
             if type(found) is str:
                 self.reasons.append(found and f"the RoPE function in {place} {found}: {BY_HAND}")
             elif not found[1]:  # it makes tables, and took the heads for their shape alone
@@ -241,12 +244,9 @@ class Steps:
         """Several calls are for the parts of one input. Empty if the op cannot do it."""
         for x in inputs:
             for dtype in (*x.casts, x.like.dtype):
-                if not (
-                    covers(dtype, result.dtype) or all(covers(dtype, h.x.dtype) for h in x.parts)
-                ):
-                    self.reasons.append(
-                        f"its heads are rounded between the norm and RoPE: {MOVE_IT}"
-                    )
+                is_wide = dtype is result.dtype or covers(dtype, result.dtype)
+                if not (is_wide or all(covers(dtype, h.x.dtype) for h in x.parts)):
+                    self.reasons.append(_ROUNDED)
                     return []
             has_head_axis = rotation.blocks > 1 and any(h.head_axis for c in calls for h in c)
             if has_head_axis or (x.channels and (x.channels.start or rotation.blocks > 1)):

@@ -11,7 +11,12 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from ..._frontends.torch.private import is_tracing, is_transformed, run_while_compiling
+from ..._frontends.torch.private import (
+    is_intercepted,
+    is_tracing,
+    is_transformed,
+    run_while_compiling,
+)
 from . import private, programs
 from .graph import AxisIsFixed
 from .proxy import Unfusable
@@ -44,6 +49,8 @@ class Site:
 
     def look_up(self, recognise: Recognise, *call: Any) -> Any:
         """For a call as in `_PARAMETERS`: what was recognised, or a string that says why not."""
+        if not is_intercepted() and (found := _attempt(self.program, call)) is not None:
+            return found
         if is_transformed():
             return "runs under torch.func or forward mode"
         if is_dynamo_compiling():  # which then guards all that the program reads
@@ -52,15 +59,14 @@ class Site:
             return "reads something that torch.compile does not show" if found is None else found
         if is_tracing():
             return "runs under torch.jit.trace"
-        found = _attempt(self.program, call)
-        return self._search(recognise, call) if found is None else found
+        return self._search(recognise, call)
 
     def _search(self, recognise: Recognise, call: Any) -> Any:
         function = call[0].__func__ if type(call[0]) is MethodType else call[0]
         known = _programs[
             recognise, function.__code__ if type(function) is FunctionType else type(function)
         ]
-        for program in tuple(known):
+        for program in (self.program, *known):
             if (found := _attempt(program, call)) is not None:
                 self.program = program
                 return found

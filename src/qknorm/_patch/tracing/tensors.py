@@ -61,6 +61,9 @@ def stand_in(x: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
 
 
 def guard_layout(script: Script, name: str, x: Tensor) -> None:
+    """Its sizes have guards already. With one axis above 1, no result's layout depends on it."""
+    if sum(size > 1 for size in x.shape) < 2:
+        return
     layout, strides = layout_of(x), script.assign(f"{name}.stride()")
     if layout:
         script.guard(" >= ".join([*[f"{strides}[{axis}]" for axis in layout], "1"]))

@@ -26,7 +26,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._frontends.torch.private import has_hooks, version_of
-from ..classes import BASE
+from ..classes import BASE, runs_our_forward
 from ..hooks import origin
 from . import private, tensors
 from .graph import Graph
@@ -168,10 +168,9 @@ class Tracer:
         self.script.guard(f"type({name}) {test}")
         if not is_plain and type(x).__name__ != "DTensor":
             raise Unfusable(f"uses a {type(x).__name__}")
-        self.script.guard(
-            f"{name}.dtype is {constant(x.dtype)} and {name}.ndim == {x.ndim} "
-            f"and {name}.device == {constant(x.device)}"
-        )
+        place = "is_cpu" if x.is_cpu else f"device == {constant(x.device)}"
+        for fact in (f"dtype is {constant(x.dtype)}", f"ndim == {x.ndim}", place):
+            self.script.guard(f"{name}.{fact}")
         return tensors.stand_in(x, tensors.shape_of(x), x.device).requires_grad_(x.requires_grad)
 
     def constant(self, proxy: Proxy) -> Any:
@@ -364,12 +363,12 @@ class Tracer:
     def call_module(self, proxy: Proxy, args: Any, kwargs: Any) -> Any:
         value = value_of(proxy)
         module = value.example
-        if self.wrap(has_hooks(module), f"{self.script.constant(has_hooks)}({value.name})"):
+        if self._query(has_hooks, proxy):
             raise Unfusable(f"runs a hook on a {value.cls.__name__}")
         self.script.guard(
             f"type({value.name}).__call__ is {self.script.constant(nn.Module.__call__)}"
         )
-        if hasattr(value.cls, BASE) and "forward" not in vars(module):  # it is patched itself
+        if self._query(runs_our_forward, proxy) and "forward" not in vars(module):
             self.script.guard(f"'forward' not in {value.name}.__dict__")
             return getattr(self._type(proxy), BASE).forward(proxy, *args, **kwargs)
         return self.getattribute(proxy, "forward")(*args, **kwargs)
