@@ -127,7 +127,7 @@ class Attention(nn.Module):
         super().__init__()
         self.q_proj, self.k_proj, self.v_proj = (nn.Linear(H * D, H * D) for _ in range(3))
         self.qkv, self.drop = nn.Linear(H * D, 3 * H * D), nn.Dropout(0.5, inplace=True)
-        self.q_norm, self.k_norm = {norm_class}(D), {norm_class}(D)
+        self.q_norm, self.k_norm = {norm_class}({norm_size}), {norm_class}({norm_size})
         self.rotary, self.cache, self.flag, self.kept = Rotary(), Cache(), False, None
         self.meddler = Meddler(self)
 
@@ -162,7 +162,7 @@ PLAIN_NORMS = {
     "gemma": "return (self.rms(x.float()) * (1.0 + self.weight.float())).type_as(x)",
     "weightless": "return F.rms_norm(x, (x.size(-1),), eps=self.eps)",
     "layer": "y = x - x.mean(-1, keepdim=True)\n"
-    "return y / (y.square().sum(-1, True) / D + self.eps).sqrt() * self.weight + self.bias",
+    "return y / (y.square().sum(-1, True) / x.shape[-1] + self.eps).sqrt() * self.weight + self.bias",
     "global eps": "return x * (x.pow(2).mean(-1, keepdim=True) + EPS) ** -0.5 * self.weight",
     "eps in a config": "return F.rms_norm(x, self.weight.shape, self.weight, self.epsilon)",
     "in place on a temporary": "return self.rms(x).mul_(self.weight.detach())",
@@ -274,6 +274,11 @@ PLAIN_PROJECTIONS = {
         "q = self.q_norm(self.q_proj(x).view(B, T, H, D)).transpose(1, 2)\n"
         "k = self.k_norm(raw_k.transpose(1, 2)).permute(0, 2, 1, 3)",
     ),
+    "over all heads": (
+        _APART + _V,
+        "q = self.q_norm(self.q_proj(x)).view(B, T, H, D).transpose(1, 2)\n"
+        "k = self.k_norm(raw_k.transpose(1, 2).flatten(2)).unflatten(-1, (H, D)).transpose(1, 2)",
+    ),
     "annotated": (
         _APART + _V,
         "q: torch.Tensor = torch.transpose(self.q_norm(raw_q.transpose(1, 2)), 1, 2)\n"
@@ -365,9 +370,8 @@ PLAIN_AFTERS = {
     "a cache": "k = self.cache.update(k)",
     "a view": "if self.flag:\n    q = q.view(B * H, T, D).view(q.shape)",
     "in place": "q.mul_(2)\nk[..., 0] = 1",
-    "the input in place": "v = v + self.drop(raw_k)",
 }
-AFTERS = PLAIN_AFTERS
+AFTERS = PLAIN_AFTERS | {"the input in place": "v = v + self.drop(raw_k)"}
 
 
 def _set(path, value):
@@ -450,6 +454,11 @@ EDITS = {
     "bfloat16": lambda *both: [x.bfloat16() for x in (both[0], *_rotaries(*both))],
     "deepcopy": None,
 }
+MODES = {
+    "plain": contextlib.nullcontext,
+    "autocast": lambda: torch.autocast("cpu"),
+    "inference": torch.inference_mode,
+}
 PLAIN_EDITS = ("nothing", "train", "eval", "eps", "large weight", "position", "mscale", "deepcopy")
 
 
@@ -460,6 +469,7 @@ class Step:
     tokens: int = 5
     size: float = 1
     gradients: bool = True
+    mode: str = "plain"
 
 
 @dataclass(frozen=True)
@@ -490,6 +500,7 @@ class Design:
             **{name: textwrap.indent(text, 8 * " ") for name, text in parts.items()},
             rope=textwrap.indent(ROPES[self.rope], 4 * " "),
             norm_class=self.norm if self.norm.startswith("nn.") else "Norm",
+            norm_size="H * D" if self.projection == "over all heads" else "D",
             heads=HEADS,
             head_dim=HEAD_DIM,
         )
@@ -515,10 +526,12 @@ def random_design(seed):
             choose.choice([1, 2, 5, 8, 11]),
             choose.choice([1, 1, 30]),
             choose.random() < 0.7,
+            choose.choices([*MODES], [8, 1, 1])[0],
         )
         for _ in range(4)
     ]
     rope_first = choose.random() < 0.2 and (not is_plain or parts[3] in ("nothing", "values"))
+    rope_first &= parts[2] != "over all heads"
     return Design(*parts, rope_first, (Step(), *steps)), is_plain
 
 
@@ -554,13 +567,13 @@ class Twin:
         x = (step.size * torch.randn(step.batch, step.tokens, HEADS * HEAD_DIM)).to(like)
         cos, sin = (table.to(like) for table in self.names.tables(step.tokens))
         layer.zero_grad()
-        with torch.set_grad_enabled(step.gradients):
+        with torch.set_grad_enabled(step.gradients), MODES[step.mode]():
             results = layer(x.requires_grad_(), cos, sin)
         tensors = dict(zip(("y", "q", "k", "cos"), (*results, cos), strict=True))
         loss = sum((y * torch.randn(y.shape)).sum() for y in results[1:])
         # The model's own code may have written to what its backward pass needs.
         with contextlib.suppress(*[RuntimeError] * (backward is None)):
-            if step.gradients and backward is not False:
+            if loss.requires_grad and backward is not False:
                 loss.backward()
                 tensors |= {n: p.grad for n, p in layer.named_parameters() if p.grad is not None}
                 tensors["dx"] = x.grad
@@ -602,7 +615,7 @@ def compare(design, folder, compiled=False):
         comparison.fused_calls.append(rotations.count)
         comparison.reasons += [str(x.message) for x in caught if x.category is UnfusedWarning]
         assert (facts, found.keys()) == (expected_facts, expected.keys()), step
-        is_narrow = found["cos"].dtype == torch.bfloat16
+        is_narrow = found["cos"].dtype == torch.bfloat16 or step.mode == "autocast"
         for name, y in expected.items():
             if not (is_narrow and name not in ("q", "k", "cos")):
                 error = (found[name] - y).float().nan_to_num().abs().max()

@@ -61,6 +61,8 @@ class Heads:
     `head_axis` is negative, or None if the norm and its weights span the last axis alone.
     """
 
+    __slots__ = ("bias", "formula", "head_axis", "scale", "weight", "x")
+
     def __init__(
         self, x: Tensor, formula: Any, weight: Any, bias: Any, head_axis: Any, scale: float = 1.0
     ) -> None:
@@ -94,7 +96,7 @@ class Heads:
 
     def pairs_with(self, k: "Heads", head_axis: int | None) -> bool:
         """Whether one call can do both."""
-        q_shape, k_shape = list(self.x.shape), list(k.x.shape)
+        q_shape, k_shape = [*self.x.shape], [*k.x.shape]
         if head_axis is None or len(q_shape) != len(k_shape):
             return False
         q_shape[head_axis] = k_shape[head_axis] = 1

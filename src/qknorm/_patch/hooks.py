@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from .._frontends.torch.private import (
     has_hooks,
     has_other_hooks,
-    members_of,
     pre_hooks_of,
     run_while_compiling,
 )
@@ -84,7 +83,7 @@ def is_known_layer(module: Any) -> bool:
     """Whether it is a library's, such as a projection, and writes to no tensor but its own."""
     state, forward = module.__dict__, type(module).forward
     if forward is _LINEAR_FORWARD and "forward" not in state and not has_hooks(module):
-        return not members_of(module).children
+        return not state["_modules"]
     wrappers = [state[name] for name in ("forward", "_hf_hook") if name in state]
     return (
         origin(forward).startswith(_KNOWN_LAYERS)

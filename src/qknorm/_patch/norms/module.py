@@ -29,11 +29,9 @@ class NormSite(Site):
         return NormSite, (self.copies_input,)
 
 
-def norm_call(site: Site, module: Any, x: object, keywords: tuple[str, ...] = ()) -> Any:
+def norm_call(site: Site, module: Any, x: Tensor) -> Any:
     """The `Heads` and the `Result` of a call, or a string that says why its own code must run."""
-    if not isinstance(x, Tensor):
-        return ""
-    return site.look_up(recognise_norm, own_class(module).forward, (module, x), keywords, (1,))
+    return site.look_up(recognise_norm, own_class(module).forward, (module, x), (), (1,))
 
 
 def why_not_fusable(module: nn.Module) -> str | None:
@@ -72,8 +70,9 @@ def methods(base: Any) -> dict[str, Any]:
     @wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         site = self.__dict__.get(STATE)
-        if site is not None and len(args) + len(kwargs) == 1:
-            found = norm_call(site, self, (*args, *kwargs.values())[0], (*kwargs,))
+        given, keywords = ((*args, *kwargs.values()), (*kwargs,)) if kwargs else (args, ())
+        if site is not None and len(given) == 1 and isinstance(given[0], Tensor):
+            found = site.look_up(recognise_norm, base.forward, (self, *given), keywords, (1,))
             if type(found) is not str:
                 heads, result = found
                 if site.copies_input and not result.keeps_input and torch.is_grad_enabled():

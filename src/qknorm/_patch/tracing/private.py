@@ -18,6 +18,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 THREAD_NAME = "qknorm-trace"
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 IS_ENABLED = "_enabled"  # the attribute of a `torch.autocast`
 
 # A fake operation logs its errors before it raises them.

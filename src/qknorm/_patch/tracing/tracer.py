@@ -107,7 +107,9 @@ class Tracer:
                 self.seen[-i] = x, name, None
             proxies.append(self.graphs[-1].input if i in heads else self.wrap(x, name))
         device = args[heads[0]].device.type if heads else "meta"
-        has_autocast = torch.amp.is_autocast_available(device)
+        has_autocast = torch.amp.is_autocast_available(device) and (
+            device != "cpu" or self._query(private.is_any_autocast_enabled)  # which is quicker
+        )
         if has_autocast and self._query(torch.is_autocast_enabled, device):
             self._query(torch.get_autocast_dtype, device)
         result = call_with(self.wrap(function, "function"), proxies, keywords)
