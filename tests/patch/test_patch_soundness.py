@@ -145,9 +145,11 @@ def test_each_later_edit_counts(edit, tmp_path):
     "edit",
     [
         "mscale",
-        "norm's method",
+        "helper",
         *exhaustive("eps", "gain", "config", "position", "buffer", "globals", "settings"),
-        *exhaustive("closure", "helper", "helper's code", "norm's forward", "instance's forward"),
+        *exhaustive(
+            "closure", "norm's method", "helper's code", "norm's forward", "instance's forward"
+        ),
         *exhaustive("new norm", "new weight", "bfloat16", "default", "layer's forward"),
     ],
 )
@@ -159,7 +161,7 @@ def test_a_later_edit_counts_in_compiled_code(edit, tmp_path):
     "design",
     [
         Design(rope="advances", call="module", steps=after("nothing")),
-        Design(between="eps", steps=after()),
+        *exhaustive(Design(rope="sets a closure", steps=after("nothing"))),
         *exhaustive(*[Design(between=name, steps=after("train")) for name in BETWEENS]),
     ],
     ids=lambda design: f"{design.rope}, {design.between}",

@@ -162,7 +162,8 @@ PLAIN_NORMS = {
     "gemma": "return (self.rms(x.float()) * (1.0 + self.weight.float())).type_as(x)",
     "weightless": "return F.rms_norm(x, (x.size(-1),), eps=self.eps)",
     "layer": "y = x - x.mean(-1, keepdim=True)\n"
-    "return y / (y.square().sum(-1, True) / x.shape[-1] + self.eps).sqrt() * self.weight + self.bias",
+    "variance = y.square().sum(-1, True) / x.shape[-1]\n"
+    "return y / (variance + self.eps).sqrt() * self.weight + self.bias",
     "global eps": "return x * (x.pow(2).mean(-1, keepdim=True) + EPS) ** -0.5 * self.weight",
     "eps in a config": "return F.rms_norm(x, self.weight.shape, self.weight, self.epsilon)",
     "in place on a temporary": "return self.rms(x).mul_(self.weight.detach())",
@@ -599,6 +600,7 @@ def compare(design, folder, compiled=False):
     state = torch.get_rng_state(), random.getstate()
     comparison = Comparison(qknorm.patch(patched.layer), [], [])
     assert torch.equal(torch.get_rng_state(), state[0]) and random.getstate() == state[1]
+    is_narrow = False
     if compiled:
         torch.compiler.reset()
         patched.layer.compile(backend="eager")
@@ -615,7 +617,8 @@ def compare(design, folder, compiled=False):
         comparison.fused_calls.append(rotations.count)
         comparison.reasons += [str(x.message) for x in caught if x.category is UnfusedWarning]
         assert (facts, found.keys()) == (expected_facts, expected.keys()), step
-        is_narrow = found["cos"].dtype == torch.bfloat16 or step.mode == "autocast"
+        is_narrow &= bool(own.layer.cache.keys)  # which keeps the rounding of earlier steps
+        is_narrow |= found["cos"].dtype == torch.bfloat16 or step.mode == "autocast"
         for name, y in expected.items():
             if not (is_narrow and name not in ("q", "k", "cos")):
                 error = (found[name] - y).float().nan_to_num().abs().max()

@@ -58,8 +58,7 @@ def why_must_be_called(norm: nn.Module) -> str | None:
         return "has a hook, which must see the heads before RoPE: remove it to fuse the two"
     if type(norm).__call__ is not nn.Module.__call__:
         return "has a __call__ of its own: move that code into its forward"
-    forward = norm.__dict__.get("forward")
-    if forward is None or is_class_forward(forward, norm):
+    if is_class_forward(forward := norm.forward, norm):
         return None
     hook: Any = norm.__dict__.get("_hf_hook")
     if origin(forward) == origin(type(hook)) == "accelerate.hooks":

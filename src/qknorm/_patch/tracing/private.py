@@ -52,12 +52,36 @@ def while_compiling(action: Any, value: Any) -> None:
     comptime(_call_action)
 
 
+def contents_of(cell: Any) -> Any:
+    """After a plain `cell.cell_contents`, `torch.compile` fails on a function with that cell."""
+    if not torch.compiler.is_dynamo_compiling():
+        return cell.cell_contents
+    from torch._dynamo.comptime import comptime
+
+    contents = None
+    comptime(_load_cell)
+    return contents
+
+
+def _load_cell(context: Any) -> None:
+    dynamo: Any = import_module("torch._dynamo")
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    cell, effects = frame.symbolic_locals["cell"].realize(), frame.output.side_effects
+    if not isinstance(cell, dynamo.variables.CellVariable):
+        real, source = cell.value, cell.source
+        if not isinstance(
+            cell := effects.id_to_variable.get(id(real)), dynamo.variables.CellVariable
+        ):
+            where = dynamo.source.AttrSource(source, "cell_contents")
+            contents = dynamo.variables.VariableTracker.build(frame, real.cell_contents, where)
+            cell = effects.track_cell_existing(source, real, contents)
+    frame.symbolic_locals["contents"] = effects.load_cell(cell)
+
+
 def _call_action(context: Any) -> None:
-    action, value = (
-        _python_value(context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker())
-        for name in ("action", "value")
-    )
-    effects = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    action, value = (_python_value(frame.symbolic_locals[name]) for name in ("action", "value"))
+    effects = frame.output.side_effects
     writes = {
         (id(owner.value), name): _python_value(x)
         for owner, attributes in list(effects.store_attr_mutations.items())

@@ -381,8 +381,13 @@ class Tracer:
         if "<locals>" not in code.co_qualname:
             script.guard(f"{name}.__globals__ is {script.constant(function.__globals__)}")
         self.check_code(code)
+        read = (
+            f"{script.constant(private.contents_of)}({{}})"
+            if self.is_compiling
+            else "{}.cell_contents"
+        )
         contents = [
-            self.wrap(cell.cell_contents, f"{name}.__closure__[{i}].cell_contents")
+            self.wrap(cell.cell_contents, read.format(f"{name}.__closure__[{i}]"))
             for i, cell in enumerate(function.__closure__ or ())
         ]
         cells = tuple(map(CellType, contents))
