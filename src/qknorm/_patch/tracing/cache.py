@@ -42,6 +42,7 @@ class Site:
 
     def __init__(self) -> None:
         self.program: Any = _no_program
+        self.refusals: deque[Any] = deque()  # not shared: one may cover calls that would do
         self.traces, self.failure = 0, ""
 
     def __reduce__(self) -> Any:
@@ -66,7 +67,7 @@ class Site:
         known = _programs[
             recognise, function.__code__ if type(function) is FunctionType else type(function)
         ]
-        for program in (self.program, *known):
+        for program in (self.program, *known, *self.refusals):
             if (found := _attempt(program, call)) is not None:
                 self.program = program
                 return found
@@ -74,7 +75,7 @@ class Site:
             self.traces += 1
             program = _traced(recognise, call, {}, is_compiling())
             if (found := _attempt(program, call)) is not None:
-                known.appendleft(program)
+                (self.refusals if type(found) is str else known).appendleft(program)
                 return found
             self.failure = FAILS
         return self.failure or f"has been called in over {_MOST_TRACES} different ways"

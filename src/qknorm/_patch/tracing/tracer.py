@@ -14,7 +14,7 @@ import numbers
 import operator
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum
@@ -210,7 +210,7 @@ class Tracer:
         value = value_of(proxy)
         if isinstance(value.example, Tensor):
             return iter(self.apply(Call("unbind", None, (proxy,), {})))
-        if not isinstance(value.example, Collection):
+        if not hasattr(value.cls, "__len__"):
             raise Unfusable(f"uses up a {value.cls.__name__}")
         _check_methods(value.cls, "__iter__", "__len__")
         return iter(self.wrap(tuple(value.example), f"tuple({value.name})", is_known=True))
