@@ -321,7 +321,7 @@ def test_torch_compile_makes_one_graph_with_the_fused_op_for_any_length(name):
         with torch.compiler.set_stance("fail_on_recompile" if graphs else "default"):
             assert largest_error(outcome(model, **inputs), outcome(own, **inputs)) <= 1e-4
     calls = [node for node in graphs[-1].graph.nodes if "qknorm.forward" in str(node.target)]
-    assert any(node.args[7] is not None for node in calls)  # one has a RoPE table
+    assert any(None not in (x.args[2], x.args[7]) for x in calls)  # one has a weight and a table
 
 
 def test_torch_compile_makes_one_graph_with_gradient_checkpointing():

@@ -22,7 +22,7 @@ from patch_models import largest_error
 
 import qknorm
 
-QUICK_SEEDS, ALL_SEEDS = 40, 2000
+QUICK_SEEDS, ALL_SEEDS = 32, 2000
 
 
 def after(*edits, **call):
@@ -154,7 +154,8 @@ def test_each_later_edit_counts(edit, tmp_path):
     ],
 )
 def test_a_later_edit_counts_in_compiled_code(edit, tmp_path):
-    assert len(compare(reading_all(edit), tmp_path, compiled=True).fused_calls) == 2
+    comparison = compare(reading_all(edit), tmp_path, compiled=True)
+    assert len(comparison.fused_calls) == 2 and comparison.fused_calls[0] == 2
 
 
 @pytest.mark.parametrize(

@@ -601,9 +601,15 @@ def compare(design, folder, compiled=False):
     comparison = Comparison(qknorm.patch(patched.layer), [], [])
     assert torch.equal(torch.get_rng_state(), state[0]) and random.getstate() == state[1]
     is_narrow = False
+
+    def count_in_graph(graph, _):
+        calls = [x.args for x in graph.graph.nodes if "qknorm.forward" in str(x.target)]
+        rotations.count += sum(args[2] is not None and args[7] is not None for args in calls)
+        return graph
+
     if compiled:
         torch.compiler.reset()
-        patched.layer.compile(backend="eager")
+        patched.layer.compile(backend=count_in_graph)
     for seed, step in enumerate(design.steps):
         try:
             expected, expected_facts = own.take(step, seed)

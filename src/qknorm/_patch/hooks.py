@@ -58,7 +58,8 @@ def why_must_be_called(norm: nn.Module) -> str | None:
         return "has a hook, which must see the heads before RoPE: remove it to fuse the two"
     if type(norm).__call__ is not nn.Module.__call__:
         return "has a __call__ of its own: move that code into its forward"
-    if is_class_forward(forward := norm.forward, norm):
+    forward = norm.forward  # `torch.compile` guards this read, and not the test below
+    if "forward" not in norm.__dict__ or is_class_forward(forward, norm):
         return None
     hook: Any = norm.__dict__.get("_hf_hook")
     if origin(forward) == origin(type(hook)) == "accelerate.hooks":

@@ -371,6 +371,7 @@ class Tracer:
             f"type({value.name}).__call__ is {self.script.constant(nn.Module.__call__)}"
         )
         if self._query(runs_our_forward, proxy) and "forward" not in vars(module):
+            self.script.guard(f"{value.name}.forward is not None")  # for `torch.compile` to guard
             self.script.guard(f"'forward' not in {value.name}.__dict__")
             return getattr(self._type(proxy), BASE).forward(proxy, *args, **kwargs)
         return self.getattribute(proxy, "forward")(*args, **kwargs)
