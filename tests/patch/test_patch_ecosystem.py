@@ -300,7 +300,7 @@ def test_a_hooked_layer_is_reported_and_patch_fires_no_hook(own):
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma3", "hunyuan_v1_dense", *exhaustive("gemma3n", "olmo2", "cohere")]
+    "name", ["gemma3", *exhaustive("hunyuan_v1_dense", "gemma3n", "olmo2", "cohere")]
 )
 def test_torch_compile_makes_one_graph_with_the_fused_op_for_any_length(name):
     options = {"layer_types": ["sliding_attention"], "num_kv_shared_layers": 0}

@@ -51,7 +51,10 @@ def distance(found, expected):
     return torch.stack(errors).square().mean().sqrt()
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+ALIKE = ("gemma3 multimodal", "t5gemma2", "qwen3_next", "glm4_moe", "chameleon", "nanochat")
+
+
+@pytest.mark.parametrize("name", [*[x for x in FAMILIES if x not in ALIKE], *exhaustive(*ALIKE)])
 def test_family_is_fused_and_keeps_its_outputs_and_gradients(name):
     model = build_or_skip(name)
     inputs = inputs_for(name, model)
@@ -72,7 +75,7 @@ def outcome_in(name, model, dtype):
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma3", "phi", *exhaustive("qwen3", "olmo2", "cohere", "llama4")]
+    "name", ["gemma3", *exhaustive("phi", "qwen3", "olmo2", "cohere", "llama4")]
 )
 def test_in_bfloat16_the_patch_is_no_further_from_float32(name):
     # Every expert takes every token: otherwise one routing that flips outweighs all rounding.

@@ -22,7 +22,7 @@ from patch_models import largest_error
 
 import qknorm
 
-QUICK_SEEDS, ALL_SEEDS = 32, 2000
+QUICK_SEEDS, ALL_SEEDS = 24, 2000
 
 
 def after(*edits, **call):
@@ -120,7 +120,11 @@ PARTS = {
 }
 
 
-@pytest.mark.parametrize("part", [f"{kind}: {name}" for kind in PARTS for name in PARTS[kind][1]])
+NAMES = [f"{kind}: {name}" for kind in PARTS for name in PARTS[kind][1]]
+SLOW = ("rope: caches", "rope: rolls the tokens")  # `patch` tries every form of table on these
+
+
+@pytest.mark.parametrize("part", [*[x for x in NAMES if x not in SLOW], *exhaustive(*SLOW)])
 def test_each_part_by_itself(part, tmp_path):
     kind, name = part.split(": ")
     design = Design(**{kind: name}, steps=(Step(), Step("train", 1, 11, 30, gradients=False)))

@@ -61,7 +61,7 @@ def test_family_is_fused_and_keeps_its_outputs_and_gradients(name):
     assert_same_and_fused(model, own, inputs, FAMILIES[name][1])
 
 
-@pytest.mark.parametrize("name", ["flux", "wan", "qwenimage", "eva"])
+@pytest.mark.parametrize("name", ["flux", "wan", *exhaustive("qwenimage", "eva")])
 def test_in_bfloat16_it_is_fused_and_as_close_to_float32(name):
     own, inputs = build(name)
     exact = first_output(own.bfloat16().float()(**inputs))
