@@ -86,7 +86,7 @@ def matching_norm(
         return bool(np.abs(known[size] - y).max() <= tolerance * np.abs(y).max())
 
     for eps, kind, offset, extent in product(dict.fromkeys(epsilons), kinds, (0.0, 1.0), extents):
-        norm = Norm(kind=kind, eps=eps, weight_offset=offset, extent=extent)  # type: ignore[arg-type]
+        norm = Norm(kind=kind, eps=eps, weight_offset=offset, extent=extent)
         if all(agrees(norm, size) for size in (1, eps**0.5 or 1e-15, 100)):
             return norm
     return None
