@@ -73,7 +73,7 @@ class Site:
                 return found
         if self.traces < _MOST_TRACES:
             self.traces += 1
-            program = _traced(recognise, call, {}, is_compiling())
+            program = _traced(recognise, call, None, is_compiling())
             if (found := _attempt(program, call)) is not None:
                 (self.refusals if type(found) is str else known).appendleft(program)
                 return found
@@ -114,17 +114,20 @@ def _attempt(program: Any, call: Any) -> Any:
 def _traced(recognise: Recognise, call: Any, writes: Any, compiling: bool) -> Any:
     """A refusal is a program too, which returns the reason. An error makes none."""
     heads = [call[1][i] for i in call[-1]]
+    is_for_compiler = writes is not None
 
     def trace() -> Any:
         refusal = None
         for fixed in (None, *range(-2, -min([x.ndim for x in heads], default=0) - 1, -1)):
-            tracer = Tracer(writes, compiling)
+            tracer = Tracer(writes or {}, compiling)
             try:
                 with private.fake_mode():
                     result = tracer.trace(call, fixed)
                 return tracer.script.compiled(_PARAMETERS, recognise(tracer, result))
             except Unfusable as reason:
-                refusal = refusal or tracer.script.compiled(_PARAMETERS, repr(str(reason)))
+                # A refusal is always safe, and the compiler cannot guard all that leads to one.
+                script = Script() if is_for_compiler else tracer.script
+                refusal = refusal or script.compiled(_PARAMETERS, repr(str(reason)))
                 if fixed is None and not isinstance(reason, AxisIsFixed):
                     break
             except Exception:
