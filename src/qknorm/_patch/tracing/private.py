@@ -27,8 +27,13 @@ logging.getLogger(FakeTensor.__module__).addFilter(
 )
 
 
+class _FakeMode(FakeTensorMode):
+    # With no GPU, PyTorch 2.10 would give the whole process a stand-in that dies with this thread.
+    avoid_device_init = False
+
+
 def fake_mode() -> Any:
-    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    return _FakeMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
 def is_builtin_operator(function: Any) -> bool:
