@@ -8,6 +8,7 @@ import contextlib
 import copy
 import importlib.util
 import random
+import sys
 import textwrap
 import warnings
 from dataclasses import dataclass
@@ -541,9 +542,11 @@ def exhaustive(*cases):
 
 
 def imported(path):
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    spec.loader.exec_module(names := importlib.util.module_from_spec(spec))
-    return names
+    """Afresh each time, and under a name by which PyTorch 2.10's compiler can import it too."""
+    spec = importlib.util.spec_from_file_location(f"{path.stem}_{len(sys.modules)}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 class Twin:
