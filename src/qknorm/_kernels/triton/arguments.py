@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-# What is kept of each group that is longer than a tile. The last four are means.
-STATISTICS = ("scale", "centre", "v", "v * v", "h", "h * v")
+# What is kept of each group that is longer than a tile. Products and the last two are means.
+STATISTICS = ("scale", "v * v", "h * v", "centre", "v", "h")
 
 
 class Pointers(NamedTuple):

@@ -62,9 +62,9 @@ def backward(
         v, mean, r, rstd = _normalise(x, group, c)
         r = tl.where(group.tile.live_tokens[:, :, :, None], r, 0)  # padding's may be infinite
         h, rstd = g * w, rstd * scale
-        mean_hn = _mean(products(h, v, c), group, 5, c)
+        mean_hn = _mean(products(h, v, c), group, 2, c)
         if c.layer_norm:
-            n, mean_h = tl.fma(v, r, -mean * r), _mean(pair_sums(h), group, 4, c)
+            n, mean_h = tl.fma(v, r, -mean * r), _mean(pair_sums(h), group, 5, c)
             dx = tl.fma(n, (mean * mean_h - mean_hn) * r, h)
             dx = tl.fma(dx, rstd, -mean_h * rstd)
         else:
@@ -94,9 +94,9 @@ def _rescaled(x: tl.tensor, scale: tl.tensor, group: Group, c: tl.constexpr) -> 
     u, factor = to_be_scaled(x, scale, group.angles, c)
     v, mean = u * factor, tl.zeros_like(scale)
     if c.layer_norm:
-        v = centred(u, factor, _mean(products(u, factor, c), group, 1, c), group.tile, c)
-        mean = _mean(pair_sums(v), group, 2, c)
-    mean_square, root_eps = _mean(products(v, v, c), group, 3, c), group.root_eps * scale
+        v = centred(u, factor, _mean(products(u, factor, c), group, 3, c), group.tile, c)
+        mean = _mean(pair_sums(v), group, 4, c)
+    mean_square, root_eps = _mean(products(v, v, c), group, 1, c), group.root_eps * scale
     variance = mean_square - mean * mean if c.layer_norm else mean_square
     square = tl.fma(root_eps, root_eps, variance)
     r = 1 / tl.sqrt(square) if c.float64 else tl.rsqrt(square)
@@ -185,4 +185,5 @@ def share_of_mean(terms: tl.tensor, c: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _mean(terms: tl.tensor, group: Group, statistic: tl.constexpr, c: tl.constexpr) -> tl.tensor:
+    """`statistic` is its place in `STATISTICS`."""
     return share_of_mean(terms, c) if c.fits else tl.load(group.statistics + statistic)

@@ -122,7 +122,7 @@ def measure(side: Side, program: Program, c: tl.constexpr) -> None:
                         g = dy if c.after_rope else rotate(dy, angles, True, c)
                         h += maths.share_of_mean(maths.pair_sums(g * w), c)
                         hv += maths.share_of_mean(maths.products(g * w, u, c), c)
-        found = scale, centre, v, vv, h, hv
+        found = (scale, vv, hv, centre, v, h) if c.layer_norm else (scale, vv, hv)
         statistics = _statistics(side, program, tile_at(program.run, first, 0, c), c)
         for i in tl.static_range(len(found)):
             tl.store(statistics + i, found[i].to(real))
