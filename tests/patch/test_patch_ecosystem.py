@@ -10,7 +10,7 @@ import torch
 import transformers
 from accelerate import dispatch_model
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
-from handwritten import exhaustive
+from marks import exhaustive
 from patch_models import TOKENS, all_fused, build, largest_error, outcome, token_ids
 from processes import output_of
 from torch import distributed

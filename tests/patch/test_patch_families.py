@@ -6,7 +6,7 @@ import importlib.util
 import pytest
 import torch
 import transformers
-from handwritten import exhaustive
+from marks import exhaustive
 from patch_models import Rotations, all_fused, build, inputs_for, largest_error, outcome, token_ids
 
 import qknorm

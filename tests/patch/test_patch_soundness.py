@@ -15,9 +15,9 @@ from handwritten import (
     Step,
     Twin,
     compare,
-    exhaustive,
     random_design,
 )
+from marks import exhaustive
 from patch_models import largest_error
 
 import qknorm

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from handwritten import exhaustive
+from marks import exhaustive
 from patch_models import Rotations, all_fused, first_output, largest_error, outcome
 
 import qknorm

@@ -13,7 +13,6 @@ import textwrap
 import warnings
 from dataclasses import dataclass
 
-import pytest
 import torch
 from patch_models import Rotations
 from torch import nn
@@ -535,10 +534,6 @@ def random_design(seed):
     rope_first = choose.random() < 0.2 and (not is_plain or parts[3] in ("nothing", "values"))
     rope_first &= parts[2] != "over all heads"
     return Design(*parts, rope_first, (Step(), *steps)), is_plain
-
-
-def exhaustive(*cases):
-    return [pytest.param(case, marks=pytest.mark.exhaustive) for case in cases]
 
 
 def imported(path):

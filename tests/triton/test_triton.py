@@ -11,6 +11,7 @@ import pytest
 import torch
 from backends import BF16, DTYPES, FLOAT8, call_op, differentiable, map_arrays
 from cases import cache_call, edges_of, random_call, same_bits, with_axes
+from marks import only
 from ml_dtypes import finfo
 from oracle import check_cache_call, check_forward, check_gradients, conforms
 from torch_backends import from_torch, to_torch
@@ -49,11 +50,6 @@ LONG = {
 @pytest.fixture(params=TRITON_BACKENDS, ids=repr)
 def triton(request):
     return request.param
-
-
-def only(quick, names):
-    """`make test` runs the quick ones."""
-    return [pytest.param(n, marks=[] if n in quick else pytest.mark.exhaustive) for n in names]
 
 
 @pytest.mark.parametrize("variant", only(["everything"], LONG))

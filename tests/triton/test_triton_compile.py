@@ -9,6 +9,7 @@ import pytest
 import torch
 from backends import BF16, FLOAT8, call_op, differentiable, map_arrays
 from cases import VARIANTS, cache_call, listed, random_call
+from marks import only
 from torch_backends import to_torch
 from triton_backends import kernels_alone
 
@@ -19,10 +20,6 @@ triton = pytest.importorskip("triton")
 from instructions import MODELS, Model, cost_of, machine_code, usage  # noqa: E402
 
 from qknorm._tools.bench.stub_driver import TARGETS, stub_driver  # noqa: E402
-
-
-def exhaustive(value):
-    return pytest.param(value, marks=pytest.mark.exhaustive)
 
 
 @contextlib.contextmanager
@@ -117,9 +114,7 @@ OTHER_HEADS = {
 QUICK = ("Gemma 3 4B", "GLM-4.5", "Lumina 2", "paged write, float8", "Wan 14B")
 
 
-@pytest.mark.parametrize(
-    "name", [name if name in QUICK else exhaustive(name) for name in MODELS | OTHER_HEADS]
-)
+@pytest.mark.parametrize("name", only(QUICK, MODELS | OTHER_HEADS))
 def test_an_h100_runs_few_instructions_spills_nothing_and_moves_16_bytes_at_a_time(name):
     model = (MODELS | OTHER_HEADS)[name]
     limits = (16, 26) if model.norm == Norm() else (20, 32)
@@ -138,7 +133,7 @@ def test_a_kernel_that_starts_early_waits_before_it_touches_memory():
         assert kernel.metadata.launch_pdl and "atomic" not in kernel.asm["ttir"]
 
 
-@pytest.mark.parametrize("target", [exhaustive("sm_80"), exhaustive("gfx942"), "sm_90"])
+@pytest.mark.parametrize("target", only(["sm_90"], TARGETS))
 def test_float8_is_rounded_once_from_float32(target):
     with compilations(target) as found:
         call_op(map_arrays(to_torch, cache_call(BF16, stored=FLOAT8[1], **VARIANTS["axes"])))
