@@ -82,7 +82,7 @@ def _arguments(kind: Kind, scratch: Declared, real: torch.dtype) -> tuple[Any, .
     grid = Grid(count, size, count, small, count, small, size, size, size)
     numbers = Numbers(number, number, number, size, offset, offset, offset)
     frequencies = None
-    if kind.entries.positions is not None and not kind.looks_up():
+    if kind.computes_angles():
         frequencies = _unsigned(frequencies_of(kind.settings))._replace(magnitude=number)
     sides = tuple(numbers if side in kind.sides() else None for side in "qkv")
     return Pointers(*pointers), scratch, Pointers(*strides), grid, sides, frequencies

@@ -64,6 +64,9 @@ class Kind(NamedTuple):
     def looks_up(self) -> bool:
         return self.entries.positions is not None and self.entries.cos is not None
 
+    def computes_angles(self) -> bool:
+        return self.entries.positions is not None and self.entries.cos is None
+
     def has_full_table(self) -> bool:
         return bool(self.entries.cos) and self.entries.cos.shape[-1] == self.settings.rotary_dim
 

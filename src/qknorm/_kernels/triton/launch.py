@@ -59,8 +59,7 @@ class Launch:
 
         self.programs: list[int] = []
         self._stages, self._weight_gradients = [], None
-        computes_angles = call.operands.positions is not None and not kind.looks_up()
-        frequencies = frequencies_of(call.settings) if computes_angles else None
+        frequencies = frequencies_of(call.settings) if kind.computes_angles() else None
         for binary, own in ((binaries.measure, grid_of(1, 1)), (binaries.stage, grid)):
             if binary and (programs := outer * middle * own.runs * own.parts):
                 # Triton's launcher takes a value for each constant too, and ignores it.

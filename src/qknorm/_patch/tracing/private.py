@@ -15,6 +15,8 @@ from torch._subclasses.fake_tensor import (
 )
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from ..._frontends.torch import private
+
 THREAD_NAME = "qknorm-trace"
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
@@ -70,7 +72,7 @@ def contents_of(cell: Any) -> Any:
 
 def _load_cell(context: Any) -> None:
     dynamo: Any = import_module("torch._dynamo")
-    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    frame = private.translator_of(context)
     cell, effects = frame.symbolic_locals["cell"].realize(), frame.output.side_effects
     if not isinstance(cell, dynamo.variables.CellVariable):
         real, source = cell.value, cell.source
@@ -84,7 +86,7 @@ def _load_cell(context: Any) -> None:
 
 
 def _call_action(context: Any) -> None:
-    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    frame = private.translator_of(context)
     action, value = (_python_value(frame.symbolic_locals[name]) for name in ("action", "value"))
     effects = frame.output.side_effects
     writes = {
