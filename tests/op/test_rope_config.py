@@ -123,7 +123,8 @@ def test_each_type_gives_transformers_tables(scaling, name, share):
     ("file", "length"),
     [
         *(
-            ({"model_type": "llama", "rope_scaling": {"type": "dynamic", "factor": 2.0}}, length)
+            ({"model_type": name, "rope_scaling": {"type": "dynamic", "factor": 2.0}}, length)
+            for name in ("llama", "nanochat")  # the second rotates backwards
             for length in (4096, 4097, 9000)
         ),
         *(

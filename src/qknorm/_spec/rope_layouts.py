@@ -8,7 +8,7 @@ from .rope_scaling import Fields, Parameters, unscaled
 
 
 def frequencies(p: Parameters, fields: Fields) -> list[float]:
-    return fields.get("frequencies") or unscaled(p.base, p.rotary_dim).tolist()
+    return fields.get("frequencies") or unscaled(fields["base"], p.rotary_dim).tolist()
 
 
 def _sections(p: Parameters, total: int = 0) -> list[int]:
