@@ -12,7 +12,7 @@ import transformers
 from transformers import CONFIG_MAPPING
 
 import qknorm
-from qknorm._spec.description import describe
+from qknorm._spec.description import Description
 from qknorm._spec.families import FAMILIES
 from qknorm._spec.model_config import read_model
 
@@ -136,7 +136,7 @@ def test_each_row_gives_what_its_layers_compute(name, options, monkeypatch, tmp_
         if type(module).__name__ == "CohereAsrV2CrossAttention":
             continue
         index = int([word for word in paths[module].split(".") if word.isdigit()][-1])
-        stage = describe(found, index)
+        stage = Description(found, index)
         config, norms = stage.layer_config(), [norm_in(module, side) for side in "qk"]
         assert stage.layer.attends and bool(config.norm) == bool(norms[0])
         assert expected[0].shape[1::2] == (config.num_heads, config.head_dim)
@@ -182,7 +182,7 @@ def test_each_row_gives_what_its_layers_compute(name, options, monkeypatch, tmp_
 def stages(config):
     model = read_model(config)
     for index in range(model.layer_count()):
-        stage = describe(model, index)
+        stage = Description(model, index)
         context = stage.layer.get("max_position_embeddings")
         yield stage.layer.attends and (stage.layer_config(), stage.key_layer, context)
 

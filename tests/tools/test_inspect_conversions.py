@@ -350,6 +350,11 @@ def test_a_setting_that_one_file_does_not_give_is_said_not_to_be_compared(tmp_pa
     assert report.to_dict()["not_compared"] == ["kv_heads", "eps", "rope_axes"]
 
 
+def test_an_unknown_familys_pairs_are_not_compared_even_with_no_rope(tmp_path):
+    a, b = (write_folder(tmp_path / x, random_weights(), model_type=x) for x in ("afmoe", "novel"))
+    assert {"rope_pairs", "rope_axes"} <= set(qknorm.inspect(a, against=b).not_compared)
+
+
 def test_mlx_stores_steps_multipliers(tmp_path):
     config, experts = (
         {"model_type": "step3p5"},

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from .._spec.description import Description, describe
+from .._spec.description import Description
 from .._spec.layer_keys import GLOBAL, LOCAL, Config, Layer
 from .._spec.model_config import read_model
 from .._spec.settings import LayerConfig
@@ -48,7 +48,7 @@ def load_config(path: str | os.PathLike[str]) -> tuple[LayerConfig, ...]:
             raise ValueError(
                 f"layer_types must list num_hidden_layers = {layers} types, but got {len(listed)}"
             )
-        return tuple(_layer(describe(model, index)) for index in range(layers))
+        return tuple(_layer(Description(model, index)) for index in range(layers))
 
 
 @contextmanager

@@ -1,12 +1,12 @@
 """The description of one layer's query/key stage, whatever it was read from."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from .families import Family
-from .layer_keys import Layer, UnknownSettingError
+from .layer_keys import HEADS, KV_HEADS, UnknownSettingError
 from .model_config import Model
 from .rope_config import fields_of, rope_parameters
 from .rope_scaling import Parameters, unscaled
@@ -15,29 +15,27 @@ from .settings import Array, LayerConfig, Norm, Rope, rotated_channels
 _STILL = 1e-20  # GGUF stops a pair by dividing its frequency by 1e30
 
 
-@dataclass(frozen=True)
 class Description:
     """Nothing is guessed: a setting that the source does not give raises `UnknownSettingError`."""
 
-    model: Model
-    layer: Layer
+    def __init__(self, model: Model, index: int, layer_type: str | None = None) -> None:
+        self.model, self.layer = model, model.layer(index, layer_type)
 
     @property
     def family(self) -> Family:
-        name, family = self.model.name, self.model.family
-        if family.norm:
-            return family
-        if name is None:
+        if (name := self.model.name) is None:
             raise UnknownSettingError("no config.json beside the weights gives the model_type")
-        raise UnknownSettingError(f"the norm and query scale of {name:.80} are not known")
+        if not self.model.family.norm:
+            raise UnknownSettingError(f"the norm and query scale of {name:.80} are not known")
+        return self.model.family
 
     @property
     def heads(self) -> int:
-        return self.layer.count("num_attention_heads")
+        return self.layer.count(HEADS)
 
     @property
     def kv_heads(self) -> int:
-        return self.layer.count("num_key_value_heads", self.heads)
+        return self.layer.count(KV_HEADS, self.heads)
 
     @property
     def eps(self) -> float:
@@ -92,10 +90,8 @@ class Description:
             raise UnknownSettingError(f"its RoPE is not known: {error}") from None
         return rope
 
-    def frequencies(self, rope: Rope | None) -> Array:
+    def frequencies(self, rope: Rope) -> Array:
         """Each pair's angle per position."""
-        if rope is None:
-            return np.zeros(0)
         found = rope.frequencies or unscaled(rope.base, rotated_channels(rope, self.layer.head_dim))
         return np.where(np.abs(found) < _STILL, 0, found) / rope.factor
 
@@ -112,7 +108,3 @@ class Description:
             rope=self.rope(),
             norm=norm and replace(norm, eps=self.eps),
         )
-
-
-def describe(model: Model, index: int, layer_type: str | None = None) -> Description:
-    return Description(model, model.layer(index, layer_type))

@@ -10,6 +10,7 @@ Config: TypeAlias = Mapping[str, Any]
 
 GLOBAL, LOCAL = "full_attention", "sliding_attention"
 CHUNKED, CROSS = "chunked_attention", "cross_attention"
+LAYERS, HEADS, KV_HEADS = "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
 MAX_LAYERS, _MAX_HEAD_DIM = 10_000, 1 << 16
 
 
@@ -59,10 +60,8 @@ class Layer:
 
     @property
     def head_dim(self) -> int:
-        if self.get("head_dim") is None and "hidden_size" in self.values:
-            size = count("head_dim", self.count("hidden_size") // self.count("num_attention_heads"))
-        else:
-            size = self.count("head_dim")
-        if size > _MAX_HEAD_DIM:
+        derived = self.get("head_dim") is None and "hidden_size" in self.values
+        usual = self.count("hidden_size") // self.count(HEADS) if derived else None
+        if (size := self.count("head_dim", usual)) > _MAX_HEAD_DIM:
             raise ValueError(f"head_dim is {size}, but the limit is {_MAX_HEAD_DIM}")
         return size

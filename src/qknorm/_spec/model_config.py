@@ -8,7 +8,7 @@ from typing import Any
 from .._util.texts import section
 from .._util.values import type_name
 from .families import FAMILIES, Family
-from .layer_keys import GLOBAL, MAX_LAYERS, Config, Layer
+from .layer_keys import GLOBAL, LAYERS, MAX_LAYERS, Config, Layer
 
 _EVERY_TYPE = 12  # so many layers show each type, where their number is not known
 UNKNOWN_FAMILY = Family(partial=True, renamed={"norm_eps": "rms_norm_eps"})
@@ -25,9 +25,9 @@ class Model:
     def layer_count(self) -> int:
         """0 if it is not known."""
         whole = Layer(self.values)
-        if whole.get("num_hidden_layers") is None:
+        if whole.get(LAYERS) is None:
             return len((whole.listed("layer_types") or whole.listed("no_rope_layers"))[:MAX_LAYERS])
-        if (layers := whole.count("num_hidden_layers")) > MAX_LAYERS:
+        if (layers := whole.count(LAYERS)) > MAX_LAYERS:
             raise ValueError(f"num_hidden_layers is {layers}, but the limit is {MAX_LAYERS}")
         return layers
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from .._util.texts import section
 from .._util.values import choice, count
 from .families import FAMILIES, Family
-from .layer_keys import CHUNKED, CROSS, GLOBAL, LOCAL, Config, Layer
+from .layer_keys import CHUNKED, CROSS, GLOBAL, LAYERS, LOCAL, Config, Layer
 from .model_config import UNKNOWN_FAMILY, Model, read_model
 from .rope_scaling import ROPE_TYPES, Fields, Parameters, stretched_base
 
@@ -54,7 +54,7 @@ def _without_a_family(model: Model) -> Model:
     gemma = FAMILIES["gemma3"]
     older: Fields = {"own": gemma.own, "scales_global": True} if _LOCAL_BASE in config else {}
     family = replace(UNKNOWN_FAMILY, layer_type=gemma.layer_type, **older)
-    return replace(model, family=family, values={**config, "num_hidden_layers": None})
+    return replace(model, family=family, values={**config, LAYERS: None})
 
 
 def _chosen_layers(model: Model, given: str | int | None) -> list[Layer]:
@@ -63,18 +63,17 @@ def _chosen_layers(model: Model, given: str | int | None) -> list[Layer]:
             raise ValueError(f"layer_type is {given}, but there are {model.layer_count()} layers")
         return [model.layer(given)]
     layers = [layer for layer in model.attention_layers() if layer.type != CROSS]
-    if given is None:
-        return layers or [model.layer(layer_type=GLOBAL)]
-    choice("layer_type", given, tuple(sorted({GLOBAL, LOCAL, CHUNKED, *(x.type for x in layers)})))
-    layers = [layer for layer in layers if layer.type == given]
-    return layers or [model.layer(layer_type=str(given))]
+    if given is not None:
+        types = {GLOBAL, LOCAL, CHUNKED, *(layer.type for layer in layers)}
+        given = choice("layer_type", given, tuple(sorted(types)))
+    return [x for x in layers if given in (None, x.type)] or [model.layer(-1, given or GLOBAL)]
 
 
 def rope_parameters(family: Family, layer: Layer, length: int | None) -> Parameters | None:
     """What the config says of a layer's RoPE, before any frequency is worked out."""
     if not (sections := _sections(family, layer)) or not family.rotates(layer):
         return None
-    values: Fields = {"rope_type": "default"}
+    values: Fields = {"rope_type": "default", "mrope_section": family.sections}
     values |= {key: layer.get(key) and layer.number(key) for key in ("rope_theta", _SHARE)}
     for part in sections.values():
         rope_type = part.get("rope_type") or part.get("type") or values["rope_type"]
@@ -129,8 +128,10 @@ def fields_of(family: Family, p: Parameters) -> Fields:
             "the same: remove one of the two"
         )
     try:
-        fields = ROPE_TYPES[rope_type](p) | {"interleaved": family.interleaved}
+        fields = {"base": p.base, "interleaved": family.interleaved} | ROPE_TYPES[rope_type](p)
         fields |= family.layout(p, fields)
     except ArithmeticError as error:
         raise ValueError(f"{p.name} gives no {rope_type} frequencies: {error}") from None
-    return {key: x for key, x in fields.items() if key != "base" or not fields.get("frequencies")}
+    if fields.get("frequencies") is None:
+        return {"rotary_dim": None if p.share == 1 else p.rotary_dim} | fields
+    return {key: x for key, x in fields.items() if key != "base"}

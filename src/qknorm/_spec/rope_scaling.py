@@ -1,4 +1,4 @@
-"""The types of RoPE that transformers' configs name, each as the fields of a `Rope`."""
+"""The types of RoPE that transformers' configs name, each as what it changes in a plain `Rope`."""
 
 import math
 from collections.abc import Callable
@@ -43,6 +43,11 @@ class Parameters:
             )
         return self.length
 
+    def frequencies(self, fields: Fields) -> NDArray[np.float64]:
+        """Of the `Rope` that has these fields so far, before its factor."""
+        listed = fields.get("frequencies")
+        return unscaled(fields["base"], self.rotary_dim) if listed is None else listed
+
     @property
     def base(self) -> float:
         return self.positive("rope_theta")
@@ -80,10 +85,6 @@ def unscaled(base: float, channels: int) -> NDArray[np.float64]:
     return base ** -(np.arange(0, channels, 2) / channels)
 
 
-def _default(p: Parameters) -> Fields:
-    return {"base": p.base, "rotary_dim": None if p.share == 1 else p.rotary_dim}
-
-
 def stretched_base(p: Parameters, divisor: float) -> float:
     """The base under which the slowest pair is `divisor` times slower."""
     return p.base * divisor ** (p.rotary_dim / (p.rotary_dim - 2))
@@ -91,55 +92,47 @@ def stretched_base(p: Parameters, divisor: float) -> float:
 
 def _dynamic(p: Parameters) -> Fields:
     excess = max(p.needed_length() / p.layer.count("max_position_embeddings") - 1, 0)
-    return _default(p) | {"base": stretched_base(p, 1 + p.positive("factor") * excess)}
+    return {"base": stretched_base(p, 1 + p.positive("factor") * excess)}
 
 
 def _proportional(p: Parameters) -> Fields:
     """The whole head is paired, and the pairs past the share stand still."""
     frequencies = unscaled(p.base, p.layer.head_dim) / p.positive("factor", 1)
     frequencies[int(p.share * p.layer.head_dim // 2) :] = 0
-    return {"frequencies": frequencies.tolist()}
+    return {"frequencies": frequencies}
 
 
-def _slowed(frequencies: NDArray[np.float64], factor: float, part: Any) -> list[float]:
-    """Each goes `part` of the way from itself to itself over `factor`."""
+def _slowed(p: Parameters, factor: float, part: Any) -> Fields:
+    """Each frequency goes `part` of the way from itself to itself over `factor`."""
     part = np.clip(part, 0, 1)
-    return (frequencies * (1 - part + part / factor)).tolist()
+    return {"frequencies": unscaled(p.base, p.rotary_dim) * (1 - part + part / factor)}
 
 
 def _llama3(p: Parameters) -> Fields:
     """Pairs that make few revolutions over the trained length are slowed."""
-    frequencies = unscaled(p.base, p.rotary_dim)
-    revolutions = frequencies * p.trained_length / math.tau
+    revolutions = unscaled(p.base, p.rotary_dim) * p.trained_length / math.tau
     few, many = p.positive("low_freq_factor"), p.positive("high_freq_factor")
     part = (many - revolutions) / (many - few) if many > few else revolutions < few
-    return {"frequencies": _slowed(frequencies, p.positive("factor"), part)}
+    return _slowed(p, p.positive("factor"), part)
 
 
 def _yarn(p: Parameters) -> Fields:
     """The same, along a ramp over the pairs' indices, and with longer vectors."""
 
-    def pair_that_makes(revolutions: float) -> float:
+    def pair_that_makes(key: str, default: float) -> float:
+        revolutions = p.positive(key) if p.values.get(key) else default
         return p.rotary_dim / 2 * math.log(p.trained_length / (math.tau * revolutions), p.base)
 
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(p.stretch, 1))
-
-    first, last = (
-        pair_that_makes(p.positive(key) if p.values.get(key) else default)
-        for key, default in (("beta_fast", 32), ("beta_slow", 1))
-    )
+    first, last = pair_that_makes("beta_fast", 32), pair_that_makes("beta_slow", 1)
     if flag(f"{p.name}.truncate", p.values.get("truncate", True)):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, p.rotary_dim - 1)
     part = (np.arange(p.rotary_dim // 2) - first) / (last - first or 0.001)
-    magnitude = gain(1)
+    gain = 0.1 * math.log(max(p.stretch, 1))
+    magnitude = 1 + gain
     if p.values.get("mscale") and p.values.get("mscale_all_dim"):
-        magnitude = gain(p.positive("mscale")) / gain(p.positive("mscale_all_dim"))
-    return {
-        "frequencies": _slowed(unscaled(p.base, p.rotary_dim), p.stretch, part),
-        "magnitude": p.positive("attention_factor", magnitude),
-    }
+        magnitude = (1 + gain * p.positive("mscale")) / (1 + gain * p.positive("mscale_all_dim"))
+    return _slowed(p, p.stretch, part) | {"magnitude": p.positive("attention_factor", magnitude)}
 
 
 def _longrope(p: Parameters) -> Fields:
@@ -150,13 +143,13 @@ def _longrope(p: Parameters) -> Fields:
         raise ValueError(f"{name} has {len(divisors)} entries, but RoPE rotates {pairs} pairs")
     if (magnitude := p.values.get("attention_factor")) is None:
         magnitude = math.sqrt(1 + math.log(max(p.stretch, 1), p.trained_length))
-    frequencies = (unscaled(p.base, p.rotary_dim) / divisors).tolist()
+    frequencies = unscaled(p.base, p.rotary_dim) / divisors
     return {"frequencies": frequencies, "magnitude": p.positive("attention_factor", magnitude)}
 
 
 ROPE_TYPES: dict[str, Callable[[Parameters], Fields]] = {
-    "default": _default,
-    "linear": lambda p: _default(p) | {"factor": p.positive("factor")},
+    "default": lambda p: {},
+    "linear": lambda p: {"factor": p.positive("factor")},
     "dynamic": _dynamic,
     "proportional": _proportional,
     "llama3": _llama3,

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..._layers.config import config_in, looks_like_gemma
-from ..._spec.description import describe
+from ..._spec.description import Description
 from ..._spec.families import FAMILIES
 from ..._spec.layer_keys import MAX_LAYERS
 from ..._spec.model_config import part_with_qk_norm, read_model
@@ -25,7 +25,7 @@ def probe_for(path: Path, index: int | None, dtype: str, scaled: bool) -> tuple[
         if index is None:
             usable = sorted(model.attention_layers(), key=lambda x: norm(x) is None)
             index = usable[0].index if usable else 0
-        if not (stage := describe(model, index)).layer.attends:
+        if not (stage := Description(model, index)).layer.attends:
             some = ", ".join([str(x.index) for x in model.attention_layers()[:3]]) or "none"
             raise ValueError(f"layer {index} has no softmax attention. Some that do: {some}")
         if stage.heads * stage.layer.head_dim > _MAX_WIDTH:

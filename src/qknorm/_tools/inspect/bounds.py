@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..._spec.description import Description, describe
+from ..._spec.description import Description
 from ..._spec.layer_keys import UnknownSettingError
 from ..._spec.settings import Array
 from .checkpoint import Checkpoint
@@ -14,7 +14,7 @@ from .checkpoint import Checkpoint
 
 def scale_and_bound(checkpoint: Checkpoint, index: int) -> tuple[float, float]:
     """Raises `UnknownSettingError` if the checkpoint does not determine them."""
-    stage = describe(checkpoint.model, index)
+    stage = Description(checkpoint.model, index)
     norm, sides = stage.norm, ((index, "q"), (stage.key_layer, "k"))
     if stage.extra_step and not stage.extra_step.startswith("clip"):
         raise UnknownSettingError(f"{stage.extra_step}, which scales the logits")
@@ -24,8 +24,7 @@ def scale_and_bound(checkpoint: Checkpoint, index: int) -> tuple[float, float]:
     if norm is None or q is None or k is None or not all(np.isfinite(x).all() for x in given):
         raise UnknownSettingError("a weight is missing or not finite")
     if norm.extent == "head" and stage.family.weights != "for each head":
-        layer = replace(stage.layer, values={**stage.layer.values, "head_dim": len(q)})
-        stage = replace(stage, layer=layer)
+        stage.layer = replace(stage.layer, values={**stage.layer.values, "head_dim": len(q)})
     d, scale = stage.layer.head_dim, stage.query_scale
     if len(k) % d or len(q) % len(k):
         raise UnknownSettingError(

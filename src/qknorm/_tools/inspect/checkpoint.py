@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..._spec.description import describe
+from ..._spec.description import Description
 from ..._spec.layer_keys import MAX_LAYERS, UnknownSettingError
 from ..._spec.model_config import Model
 from ..._spec.settings import Array
@@ -50,7 +50,7 @@ class Checkpoint(NamedTuple):
 
     def has_keys(self, layer: int) -> bool:
         with suppress(UnknownSettingError):
-            return describe(self.model, layer).key_layer == layer
+            return Description(self.model, layer).key_layer == layer
         return False
 
 
@@ -104,7 +104,7 @@ def _checkpoint(
         count = model.layer_count()
         for index in range(count if model.family.norm else 0):
             with suppress(UnknownSettingError):
-                if (stage := describe(model, index)).layer.attends:
+                if (stage := Description(model, index)).layer.attends:
                     (layers if stage.norm else without_norm).add(index)
                 if index in layers and stage.family.weights == "none":
                     wide = stage.norm and stage.norm.extent == "projection"

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..._spec.description import Description, describe
+from ..._spec.description import Description
 from ..._spec.layer_keys import GLOBAL
 from .checkpoint import Checkpoint
 from .findings import LayerFinding
 
 _ROUNDING = 1e-4  # GGUF holds settings in float32, and its converter computes in it
+_OF_ANY_FAMILY = {"heads", "kv_heads", "head_dim", "eps", "rope_base", "rope_scaling"}
 
 
 def _norm(stage: Description) -> str:
@@ -21,24 +22,20 @@ def _norm(stage: Description) -> str:
     return f"{norm.kind} over the {norm.extent} {'after' if norm.after_rope else 'before'} RoPE"
 
 
-def _of_rope(read: Callable[[Any], object]) -> Callable[[Description], object]:
-    return lambda stage: stage.family and (rope := stage.rope()) and read(rope)
-
-
 # Each setting of a description: how to read it, and how to say two. None is a setting of no RoPE.
 _SETTINGS: dict[str, tuple[Callable[[Description], Any], str]] = {
     "heads": (lambda x: x.heads, "there are {} and {} query heads"),
     "kv_heads": (lambda x: x.kv_heads, "there are {} and {} key heads"),
     "head_dim": (lambda x: x.layer.head_dim, "a head has {} and {} channels"),
-    "key_layer": (lambda x: x.family and x.key_layer, "the keys are those of layers {} and {}"),
+    "key_layer": (lambda x: x.key_layer, "the keys are those of layers {} and {}"),
     "norm": (_norm, "the norm is {}, and {}"),
     "eps": (lambda x: x.eps, "the norm's eps (rms_norm_eps) is {:.6g} and {:.6g}"),
     "query_scale": (lambda x: x.query_scale, "the query scales are {:.4g} and {:.4g}"),
     "extra_step": (lambda x: x.extra_step or "there is none", "as a further step, {}, and {}"),
-    "rotary_dim": (lambda x: x.family and x.rotary_dim, "RoPE rotates {} and {} channels"),
-    "rope_pairs": (_of_rope(lambda x: x.interleaved), "interleaved is {} and {}"),
+    "rotary_dim": (lambda x: x.rotary_dim, "RoPE rotates {} and {} channels"),
+    "rope_pairs": (lambda x: (rope := x.rope()) and rope.interleaved, "interleaved is {} and {}"),
     "rope_axes": (
-        _of_rope(lambda x: "".join(map(str, x.axes or ())).rstrip("0") + "0..."),
+        lambda x: (rope := x.rope()) and "".join(map(str, rope.axes or ())).rstrip("0") + "0...",
         "the pairs take their positions (mrope_section) from the axes {:.99} and {:.99}",
     ),
     "rope_base": (
@@ -54,13 +51,14 @@ def setting_differences(
 ) -> tuple[list[LayerFinding], tuple[str, ...]]:
     """And the settings that could not be compared, since a checkpoint does not give them."""
     models, found = (first.model, second.model), []
-    readable = [name for name in _SETTINGS if name not in models[0].unknown + models[1].unknown]
-    unknown = _SETTINGS.keys() - readable
-    layers = {*first.layers, *first.without_norm} & {*second.layers, *second.without_norm}
     known = all(model.family.norm for model in models)  # or their rules for layers are not
+    unknown = {*models[0].unknown, *models[1].unknown}
+    unknown |= set() if known else _SETTINGS.keys() - _OF_ANY_FAMILY
+    layers = {*first.layers, *first.without_norm} & {*second.layers, *second.without_norm}
+    readable = [name for name in _SETTINGS if name not in unknown]
     for index, name in product(sorted(layers) if known else [-1], readable):
         try:
-            a, b = (describe(model, index, None if known else GLOBAL) for model in models)
+            a, b = (Description(model, index, None if known else GLOBAL) for model in models)
             if message := _difference(name, a, b):
                 found.append((name, message, index if known and name != "eps" else None))
         except (TypeError, ValueError, ArithmeticError):
@@ -85,5 +83,4 @@ def _difference(name: str, a: Description, b: Description) -> str | None:
 
 
 def _table(stage: Description, base: float) -> list[float]:
-    rope = stage.rope(base)
-    return [*stage.frequencies(rope), rope.magnitude if rope else 1]
+    return [*stage.frequencies(rope), rope.magnitude] if (rope := stage.rope(base)) else []

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ..._spec import rope_layouts as layouts
 from ..._spec.families import FAMILIES, Family, Gguf
-from ..._spec.layer_keys import GLOBAL, LOCAL, Config, Layer
+from ..._spec.family_rules import alternating
+from ..._spec.layer_keys import GLOBAL, HEADS, KV_HEADS, LAYERS, LOCAL, Config, Layer
 from ..._spec.model_config import UNKNOWN_FAMILY, Model
 from ..._spec.rope_scaling import Fields, Parameters
 from .tensors import Tensor
 
 _KNOWN = {arch.name: (name, arch) for name in reversed(FAMILIES) for arch in FAMILIES[name].gguf}
 _PATTERN, _SHARED = "attention.sliding_window_pattern", "attention.shared_kv_layers"
-_KV_HEADS, _SECTIONS = "attention.head_count_kv", "rope.dimension_sections"
+_KV_COUNT, _SECTIONS = "attention.head_count_kv", "rope.dimension_sections"
 _KEY_LENGTH, _CHANNELS = "attention.key_length", "rope.dimension_count"
 _FREQS, _ALPHA = "rope_freqs.weight", "rope.scaling.alpha"
 _BETAS = {key: f"rope.scaling.yarn_{key}" for key in ("beta_fast", "beta_slow")}
@@ -32,12 +32,12 @@ def from_gguf(metadata: Config, tensors: Sequence[Tensor]) -> Model:
     keys |= {t.name.removesuffix(".weight"): t.values() for t in tensors if t.name == _FREQS}
     keys = {key: x for key, x in keys.items() if key in arch.reads or key not in _READ_BY_SOME}
     drafts = keys["num_nextn_predict_layers"] = keys.get("nextn_predict_layers", 0)
-    keys["num_hidden_layers"] = keys.get("block_count", drafts) - drafts or None
+    keys[LAYERS] = keys.get("block_count", drafts) - drafts or None
     normed = any(tensor.name.endswith("attn_q_norm.weight") for tensor in tensors)
     keys |= {"use_qk_norm": normed, "qk_layernorm": normed, **arch.fixed(Layer(keys))}
     if arch.needs_window and not keys.get("attention.sliding_window"):
         arch, keys["sliding_window"] = arch._replace(period=0), None
-    alternate = family.layout is layouts.alternating
+    alternate = family.layout is alternating
     rules: dict[str, Any] = {"offset": 0.0, "partial": True, "scales_global": False, "defaults": {}}
     rules |= {"layer_type": partial(_layer_type, arch.period, family), "ends_global": False}
     rules |= {"own": partial(_own_keys, arch), "layout": partial(_layout, alternate)}
@@ -45,7 +45,7 @@ def from_gguf(metadata: Config, tensors: Sequence[Tensor]) -> Model:
     if "attention.rope_pattern" in keys:
         rules["rotates"] = lambda layer: layer.entry("attention.rope_pattern")
     # llama.cpp loads no file that lacks its sections, or its grouped queries' number of key heads.
-    needed = {"kv_heads": _KV_HEADS}
+    needed = {"kv_heads": _KV_COUNT}
     if alternate and _SECTIONS not in keys:
         needed |= {"rope_axes": _SECTIONS, "rotary_dim": _CHANNELS}
     unknown = tuple(setting for setting, key in needed.items() if key not in keys)
@@ -61,7 +61,7 @@ def _one(layer: Layer, key: str) -> Any:
 
 
 def _layer_type(period: int, family: Family, layer: Layer) -> str:
-    if (recurrent := _one(layer, "attention.recurrent_layers")) or _one(layer, _KV_HEADS) == 0:
+    if (recurrent := _one(layer, "attention.recurrent_layers")) or _one(layer, _KV_COUNT) == 0:
         return "linear_attention"
     if not period:
         usual = family.layer_type(layer)
@@ -75,8 +75,7 @@ def _own_keys(arch: Gguf, layer: Layer) -> Config:
     """The layer's settings, by the keys of a config.json."""
     if (heads := _one(layer, "attention.head_count")) == 0:
         return {}
-    own = {"num_attention_heads": heads}
-    own |= {"num_key_value_heads": _one(layer, _KV_HEADS)}
+    own = {HEADS: heads, KV_HEADS: _one(layer, _KV_COUNT)}
     own |= {"hidden_size": layer.get("embedding_length"), "head_dim": layer.get(_KEY_LENGTH)}
     d, base = Layer(own).head_dim, layer.get("rope.freq_base", 1e4)
     channels, local = layer.get(_CHANNELS, d), arch.local if layer.local else "same"
@@ -107,9 +106,9 @@ def _scaling(layer: Layer) -> Fields:
 
 def _layout(alternate: bool, p: Parameters, fields: Fields) -> Fields:
     found: Fields = {"magnitude": fields.get("magnitude", 1) * p.positive("attn_factor", 1)}
-    frequencies = np.array(layouts.frequencies(p, fields))
+    frequencies = p.frequencies(fields)
     if (divisors := p.values.get("divisors")) is not None:  # as for Llama 3's and proportional RoPE
-        found["frequencies"] = (frequencies / divisors[: len(frequencies)]).tolist()
+        found["frequencies"] = frequencies / divisors[: len(frequencies)]
     if (sizes := np.broadcast_to(np.array(p.layer.get(_SECTIONS, 0), int), 4)).any():
         place = np.arange(len(frequencies)) % sizes.sum()
         # What is left over gets a fourth position. No file spares Qwen3-VL's last pairs that.
