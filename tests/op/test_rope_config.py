@@ -287,6 +287,7 @@ BY_TYPE = {GLOBAL: {"rope_theta": 1e6}, LOCAL: None}
             ]
         ),
         (QWEN | {"partial_rotary_factor": 0.5}, {}, "rotates the whole head"),
+        (HALF | {"model_type": "mellum"}, {}, "rotates the whole head"),
         (SIZES | {"model_type": "phi", "partial_rotary_factor": 0.15}, {}, "gives 7"),
         (QWEN | {"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "pass length"),
         (QWEN | {"rope_scaling": LONGROPE}, {}, "pass length"),

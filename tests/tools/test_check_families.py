@@ -28,6 +28,8 @@ MIXED = {"layer_types": [LOCAL, GLOBAL] * 2, "sliding_window": 8}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 STEP = MIXED | {"rope_theta": [1e3, 5e6] * 2, "partial_rotary_factors": [1.0, 0.5] * 2}
 STEP |= {"rope_scaling": YARN, "attention_other_setting": {"num_attention_heads": 6}}
+PLAIN = {"rope_type": "default", "rope_theta": 1e3}
+HALF = MIXED | {"partial_rotary_factor": 0.5}
 SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [0, 8, 0]}
 # Settings that reach a row's other rules.
 VARIANTS = [
@@ -37,6 +39,8 @@ VARIANTS = [
     ("minimax_m2", {"rotary_dim": 8}),
     ("molmo2", {"qk_norm_type": "olmo", "rope_scaling": YARN, "rope_scaling_layers": [1]}),
     ("laguna", MIXED | {"num_attention_heads_per_layer": [6, 4] * 2}),
+    ("laguna", HALF | {"rope_parameters": {LOCAL: {**PLAIN}, GLOBAL: {**PLAIN}}}),
+    ("laguna", HALF | {"rope_parameters": {LOCAL: {**PLAIN}, GLOBAL: PLAIN | YARN}}),
     ("mellum", MIXED),
     ("idefics", {"cross_layer_interval": 2}),
     ("olmo3", {"rope_scaling": YARN}),

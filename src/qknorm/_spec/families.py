@@ -171,10 +171,10 @@ _row("ergo", 1e6, None, 1e-12, 524_288, 8, layer_type=every(4, "global_attention
      extra_step="global_attention_scale", interleaved=True)
 _row("laguna", 1e4, 128, 1e-6, 131_072, 8, Gguf("laguna", -4, "plain", needs_window=True,
      reads=(*_LOCAL_BASE, "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow")),
-     own=lambda x: {HEADS: x.entry(f"{HEADS}_per_layer", x.get(HEADS))},
-     **_by_type(_BASE, {"rope_theta": 5e5, "partial_rotary_factor": 0.5}), partial=True)
+     **_by_type(_BASE, {"rope_theta": 5e5, "partial_rotary_factor": 0.5}), partial=True,
+     own=rules.laguna)
 _row("mellum", 1e4, 128, 1e-6, 131_072, 4, Gguf("mellum", 4, "plain", True, _LOCAL_BASE),
-     partial=True, **_by_type(_BASE, {"rope_theta": 5e5}))
+     **_by_type(_BASE, {"rope_theta": 5e5}))
 _row("lara_mini", 1e4, 128, 1e-6, 131_072, 4, rotates=lambda x: x.local,
      layer_type=cycle(_LINEAR, LOCAL, _LINEAR, GLOBAL, LOCAL))
 _row("lfm2", 1e6, None, 1e-5, 128_000, 8, Gguf("lfm2"), eps="norm_eps",

@@ -110,6 +110,14 @@ def kolibri(layer: Layer) -> Config:
     return {"key_layer": layer.entry("kv_source_layers", source)}
 
 
+def laguna(layer: Layer) -> Config:
+    """A share outside the layer types counts only where the global layers' RoPE is scaled."""
+    full = section(section(layer.values, "rope_parameters"), GLOBAL)
+    plain = full.get("rope_type", full.get("type", "default")) == "default"
+    own = {HEADS: layer.entry(f"{HEADS}_per_layer", layer.get(HEADS))}
+    return own | {"partial_rotary_factor": None} if plain else own
+
+
 def molmo2(layer: Layer) -> Config:
     if layer.get(key := "rope_scaling_layers") is None or layer.index in layer.listed(key):
         return {}
