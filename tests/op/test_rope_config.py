@@ -300,6 +300,15 @@ BY_TYPE = {GLOBAL: {"rope_theta": 1e6}, LOCAL: None}
             "rope_scaling.factor must be a number",
         ),
         (QWEN | {"rope_scaling": YARN, "rope_theta": 1}, {}, "gives no yarn frequencies"),
+        *(
+            (
+                {"model_type": "hunyuan_v1_dense", "head_dim": d}
+                | {"rope_scaling": {"type": "dynamic", "alpha": alpha}},
+                {},
+                f"rope_scaling gives no base for {d} channels",
+            )
+            for d, alpha in ((2, 10.0), (4, 1e300))
+        ),
         (QWEN | {"rope_scaling": YARN, "head_dim": 10**12}, {}, "the limit is 65536"),
         (
             {"model_type": "olmo3", "rope_scaling": YARN | {"truncate": False}},

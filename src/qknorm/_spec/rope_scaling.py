@@ -87,7 +87,10 @@ def unscaled(base: float, channels: int) -> NDArray[np.float64]:
 
 def stretched_base(p: Parameters, divisor: float) -> float:
     """The base under which the slowest pair is `divisor` times slower."""
-    return p.base * divisor ** (p.rotary_dim / (p.rotary_dim - 2))
+    try:
+        return p.base * divisor ** (p.rotary_dim / (p.rotary_dim - 2))
+    except ArithmeticError as error:
+        raise ValueError(f"{p.name} gives no base for {p.rotary_dim} channels: {error}") from None
 
 
 def _dynamic(p: Parameters) -> Fields:
