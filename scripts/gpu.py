@@ -13,14 +13,16 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 SITE = ROOT / "build" / "gpu" / sys.implementation.cache_tag
+INDUCTOR_CACHE = SITE.parent / "inductor"
 TESTS = [
+    "tests/tools/test_monitor_cuda.py",
     *(f"tests/triton/test_triton{name}.py" for name in ("_cuda", "")),
     *(
         f"tests/op/test_{name}.py"
@@ -29,9 +31,9 @@ TESTS = [
 ]
 # The results on real activations, and a training step in a graph.
 CHECK = "real_activations or a_graph_replays"
-ROUNDS = 5
+ROUNDS, WORKERS = 5, 15
 # Each step's share of the time. What one leaves goes to the next.
-STEPS = {"check": 0.25, "op": 0.4, "model": 0.15, "tests": 0.2}
+STEPS = {"check": 0.15, "compile": 0.2, "op": 0.35, "model": 0.1, "tests": 0.2}
 
 
 class Run:
@@ -126,29 +128,61 @@ def _pytest(options: list[str], sender: Any) -> None:
     sys.exit(int(pytest.main(options, [Sender()])))
 
 
-def benchmark(name: str, args: argparse.Namespace, keep: Callable[..., None]) -> bool:
+@contextlib.contextmanager
+def _pieces(names: list[str], args: argparse.Namespace) -> Iterator[tuple[list[Any], str]]:
+    """Of these steps, and the device to run them on."""
     import gpu_cases
     import torch
 
-    from qknorm._cli.bench_tables import show
     from qknorm._tools.bench import runner
 
-    benchmarks = gpu_cases.op(args.peers) if name == "op" else getattr(gpu_cases, name)()
-    device, setting, report = "cuda:0", contextlib.nullcontext(), None
+    listed = {"op": gpu_cases.op(args.peers), "model": gpu_cases.model()}
+    listed["tiles"] = gpu_cases.sweep()
+    benchmarks = [benchmark for name in names for benchmark in listed[name]]
     if args.rehearse:
         import rehearsal
 
-        device, setting = rehearsal.DEVICE, rehearsal.gpu_machine()
-        benchmarks = map(rehearsal.shortened, benchmarks)
+        with rehearsal.gpu_machine():
+            yield runner.pieces(map(rehearsal.shortened, benchmarks)), rehearsal.DEVICE
+    else:
+        yield runner.pieces(benchmarks), "cuda:0"
+        torch.cuda.empty_cache()  # for other processes
+
+
+def benchmark(name: str, args: argparse.Namespace, keep: Callable[..., None]) -> bool:
+    from qknorm._cli.bench_tables import show
+    from qknorm._tools.bench import runner
+
+    report = None
     try:
-        with setting:
-            for report in runner.run(runner.pieces(benchmarks), ROUNDS, device):
+        with _pieces([name], args) as (pieces, device):
+            for report in runner.run(pieces, ROUNDS, device):
                 keep(report)
     finally:
         if report:
             show(report)
-        torch.cuda.empty_cache()  # for the tests' processes
     return not report["failed"]
+
+
+def fill_caches(names: list[str], args: argparse.Namespace, keep: Callable[..., None]) -> bool:
+    """Compiling takes most of a benchmark's time, and one core. So all cores do it beforehand."""
+    with _pieces(names, args) as (pieces, _):
+        count = len(pieces)
+    try:
+        with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, WORKERS)) as pool:
+            pool.map(partial(_run_once, names, args), range(count), 1)
+    finally:  # what Inductor chose on a busy GPU, it must choose again
+        for choice in INDUCTOR_CACHE.rglob("*.best_config"):
+            choice.unlink()
+    return True
+
+
+def _run_once(names: list[str], args: argparse.Namespace, index: int) -> None:
+    from qknorm._tools.bench import runner
+
+    with _pieces(names, args) as (pieces, device):
+        if (piece := pieces[index]).cases[0].framework == "torch":
+            runner.warm_up(piece, device)
 
 
 def show_stored(path: Path) -> int:
@@ -200,16 +234,19 @@ def main(argv: list[str] | None = None) -> int:
         signal.signal(number, signal.default_int_handler)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the GPU's memory
     os.environ["QKNORM_TEST_REHEARSAL"] = "1" if args.rehearse else ""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(INDUCTOR_CACHE)
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     sys.stdout.reconfigure(line_buffering=True)
 
     if not run.step("build", 1, build):
         return 1
-    work = {name: partial(benchmark, name, args) for name in ("op", "model")}
-    work["tiles"] = partial(benchmark, "sweep", args)
+    work = {name: partial(benchmark, name, args) for name in ("op", "model", "tiles")}
     work["check"] = partial(test, f"cuda and ({CHECK})", 4)
-    work["tests"] = partial(test, "cuda", 14)
+    work["tests"] = partial(test, "cuda", WORKERS)
     shares = {name: share for name, share in STEPS.items() if name in (args.steps or STEPS)}
-    shares, gone = {"tiles": 1.0} if args.sweep else shares, 0.0
+    shares, gone = {"compile": 0.5, "tiles": 0.5} if args.sweep else shares, 0.0
+    timed = [name for name in ("model", "op", "tiles") if name in shares]  # the slowest first
+    work["compile"] = partial(fill_caches, timed, args)
     for name, share in shares.items():
         gone += share / sum(shares.values())
         run.step(name, gone, work[name])

@@ -45,6 +45,15 @@ def causal_without_padding(real):
     return (real[:, None, :, None] & real[:, None, None]).tril()
 
 
+class Calls(nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.attend = attend
+
+    def forward(self, q, k, *args, **options):
+        return self.attend(q, k, k, *args, **options)
+
+
 class SelfAttention(nn.Module):
     """With heads of 4, so that it runs on whatever share of them its projections give."""
 

@@ -23,6 +23,7 @@ from qknorm._kernels.cpu import kernel
 from qknorm._kernels.triton import binaries, tiling
 from qknorm._tools import timing
 from qknorm._tools.bench import gpu, models, ours, runner, tiles, torch_peers
+from qknorm._tools.bench.case import Contender
 
 FORMATS = Path(__file__).parents[1] / "formats"
 STORED = json.loads((FORMATS / "gpu-run-v2.json").read_text())
@@ -255,10 +256,10 @@ def test_a_patched_model_with_other_results_fails(run, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "checks", "steps"),
     [
-        ([], True, ["build", "check", "op", "model", "tests"]),
+        ([], True, ["build", "check", "compile", "op", "model", "tests"]),
         ([], False, ["build", "check"]),
         (["--steps", "tests", "op"], True, ["build", "op", "tests"]),
-        (["--sweep"], True, ["build", "tiles"]),
+        (["--sweep"], True, ["build", "compile", "tiles"]),
     ],
 )
 def test_the_benchmarks_come_after_a_short_check_and_before_the_tests(
@@ -267,11 +268,32 @@ def test_the_benchmarks_come_after_a_short_check_and_before_the_tests(
     monkeypatch.setattr(script, "build", lambda keep: True)
     monkeypatch.setattr(script, "test", lambda *arguments: checks)
     monkeypatch.setattr(script, "benchmark", lambda *arguments: True)
+    monkeypatch.setattr(script, "fill_caches", lambda *arguments: True)
     monkeypatch.setattr(script, "signal", mock.MagicMock())
     monkeypatch.setattr(script.os, "environ", {})
     path = tmp_path / "run.json"
     assert script.main(["--rehearse", "--report", str(path), *flags]) == (0 if checks else 1)
     assert [*json.loads(path.read_text())["steps"]] == steps
+
+
+def test_compiling_beforehand_runs_each_peer_and_keeps_no_choice_of_inductors(
+    tmp_path, monkeypatch
+):
+    def peer(inputs):
+        yield Contender("wrong", "graph", lambda: ran.append(inputs.case.model))
+        raise RuntimeError
+
+    ran, pool = [], mock.MagicMock()
+    pool.Pool().__enter__().map = lambda work, indices, chunk: [*map(work, indices)]
+    chosen = gpu_cases.every_form("graph", 1)[:2]
+    benchmark = runner.Benchmark("some", chosen, runner.Method(), [peer])
+    monkeypatch.setattr(gpu_cases, "op", lambda peers: [benchmark])
+    monkeypatch.setattr(script.multiprocessing, "get_context", lambda method: pool)
+    monkeypatch.setattr(script, "INDUCTOR_CACHE", tmp_path)
+    for name in ("kernel.py", "kernel.best_config"):
+        (tmp_path / name).touch()
+    assert script.fill_caches(["op"], mock.Mock(rehearse=True), None)
+    assert ran == ["qwen3-8b", "gemma3-4b"] and [*tmp_path.iterdir()] == [tmp_path / "kernel.py"]
 
 
 def test_the_check_names_tests_that_exist():

@@ -10,7 +10,7 @@ from torch.nn.attention import flex_attention as flex_file
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
-from watched_models import assert_figures, one_record, whole_matrix
+from watched_models import Calls, assert_figures, one_record, whole_matrix
 
 import qknorm
 from qknorm._frontends.torch import private
@@ -46,15 +46,6 @@ MASKS = {  # as FlexAttention takes it, and as a matrix
         CAUSAL & REAL[:, None, None] & REAL[:, None, :, None],
     ),
 }
-
-
-class Calls(nn.Module):
-    def __init__(self, attend):
-        super().__init__()
-        self.attend = attend
-
-    def forward(self, q, k, *args, **options):
-        return self.attend(q, k, k, *args, **options)
 
 
 class Graphs(list):

@@ -99,21 +99,26 @@ def test_a_graph_replays_a_servers_step_on_new_slots():
     check_caches(map_arrays(from_torch, tensors), k)
 
 
-def test_a_patched_model_gives_the_models_own_logits_and_gradients():
-    pytest.importorskip("transformers")
-    from patch_models import build
+FAMILIES = ["gemma3", "qwen3", "olmo2", "cohere", "glm4_moe", "stablelm"]
 
-    model = build("gemma3").to(DEVICE)
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_patched_model_gives_the_models_own_logits_and_gradients(family):
+    pytest.importorskip("transformers")
+    from patch_models import build, largest_error
+
+    model = build(family).to(DEVICE)
     ids = torch.randint(3, 60, (2, 19), device=DEVICE)
+    weights = dict(model.named_parameters())
 
     def outcome():
         logits = model(ids).logits
-        return logits, *torch.autograd.grad(logits.square().mean(), list(model.parameters()))
+        gradients = torch.autograd.grad(logits.square().mean(), [*weights.values()])
+        return {"logits": logits} | dict(zip(weights, gradients, strict=True))
 
     expected = outcome()
     assert not qknorm.patch(model).skipped
-    for got, right in zip(outcome(), expected, strict=True):
-        assert (got - right).abs().max() <= 1e-4 * right.abs().max()
+    assert largest_error(outcome(), expected) <= 1e-4
 
 
 @needs_gpu

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
 from operator import truediv
 from statistics import median
@@ -76,6 +76,14 @@ def run(pieces: Iterable[Benchmark], rounds: int, device: str = "cpu") -> Iterat
         yield report | {"targets": [verdict for part in verdicts.values() for verdict in part]}
 
 
+def warm_up(piece: Benchmark, device: str) -> None:
+    """Run each contender once, to compile it. What fails is left for `run` to report."""
+    torch.compiler.reset()
+    for case in piece.cases:
+        with suppress(Exception), piece.method.context():
+            _checked(piece, replace(case, device=device), {"skipped": {}}, checks=False)
+
+
 @contextmanager
 def _noted(report: Report, name: str, errors: Any, field: str, place: str) -> Iterator[None]:
     """What is missing goes under `name` into "skipped", and `errors` under `place` into `field`."""
@@ -95,7 +103,9 @@ def _setting(contender: Contender) -> Iterator[None]:
         yield
 
 
-def _checked(benchmark: Benchmark, case: Case, report: Report) -> list[Contender]:
+def _checked(
+    benchmark: Benchmark, case: Case, report: Report, *, checks: bool = True
+) -> list[Contender]:
     inputs, found = benchmark.method.prepare(case), []
     # On a GPU, peers build their kernels as they run, and fail in any way.
     excused = BackendCompilerFailed if case.device == "cpu" else Exception
@@ -103,7 +113,7 @@ def _checked(benchmark: Benchmark, case: Case, report: Report) -> list[Contender
     def admit(contender: Contender) -> None:
         if contender.mode in case.modes:
             with _setting(contender):
-                if contender.results:
+                if checks and contender.results:
                     inputs.check(contender, whole=not benchmark.method.together)
                 else:
                     contender.run()  # to warm up
