@@ -8,7 +8,7 @@ from ._op import qk_norm, qk_norm_into_cache, rms_norm
 from ._spec.presets import preset
 from ._spec.settings import LayerConfig, Norm, Rope, RopeTable
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 
 # The submodules `torch`, `flax` and `nnx` are public too. They are left out so that `import *`
 # loads no framework.
