@@ -136,16 +136,19 @@ def _pieces(names: list[str], args: argparse.Namespace) -> Iterator[tuple[list[A
 
     from qknorm._tools.bench import runner
 
-    listed = {"op": gpu_cases.op(args.peers), "model": gpu_cases.model()}
-    listed["tiles"] = gpu_cases.sweep()
-    benchmarks = [benchmark for name in names for benchmark in listed[name]]
+    op = partial(gpu_cases.op, args.peers)
+    lists = {"op": op, "model": gpu_cases.model, "tiles": gpu_cases.sweep}
+    benchmarks = [benchmark for name in names for benchmark in lists[name]()]
+    device, setting = "cuda:0", contextlib.nullcontext()
     if args.rehearse:
         import rehearsal
 
-        with rehearsal.gpu_machine():
-            yield runner.pieces(map(rehearsal.shortened, benchmarks)), rehearsal.DEVICE
-    else:
-        yield runner.pieces(benchmarks), "cuda:0"
+        device, setting = rehearsal.DEVICE, rehearsal.gpu_machine()
+        benchmarks = map(rehearsal.shortened, benchmarks)
+    try:
+        with setting:
+            yield runner.pieces(benchmarks), device
+    finally:
         torch.cuda.empty_cache()  # for other processes
 
 
