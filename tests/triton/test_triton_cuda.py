@@ -105,20 +105,19 @@ FAMILIES = ["gemma3", "qwen3", "olmo2", "cohere", "glm4_moe", "stablelm"]
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_patched_model_gives_the_models_own_logits_and_gradients(family):
     pytest.importorskip("transformers")
-    from patch_models import build, largest_error
+    from patch_models import build
 
     model = build(family).to(DEVICE)
     ids = torch.randint(3, 60, (2, 19), device=DEVICE)
-    weights = dict(model.named_parameters())
 
     def outcome():
         logits = model(ids).logits
-        gradients = torch.autograd.grad(logits.square().mean(), [*weights.values()])
-        return {"logits": logits} | dict(zip(weights, gradients, strict=True))
+        return logits, *torch.autograd.grad(logits.square().mean(), list(model.parameters()))
 
     expected = outcome()
     assert not qknorm.patch(model).skipped
-    assert largest_error(outcome(), expected) <= 1e-4
+    for got, right in zip(outcome(), expected, strict=True):
+        assert (got - right).abs().max() <= 1e-4 * right.abs().max()
 
 
 @needs_gpu
